@@ -1,0 +1,1 @@
+"""Labelling each failure's cause, by a teacher model or by experiment."""

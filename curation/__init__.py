@@ -1,0 +1,1 @@
+"""Choosing what to train on: ingesting, mining and the curriculum."""

@@ -1,0 +1,1 @@
+"""Reading questions and images, and generating charts."""

@@ -1,0 +1,1 @@
+"""Scoring models on rows they were not trained on."""

@@ -1,0 +1,1 @@
+"""Asking models: the resumable ask-grade-store runner and its back ends."""

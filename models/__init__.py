@@ -1,0 +1,1 @@
+"""Model families, GPR modules, the decode loop and checkpoints."""

@@ -1,0 +1,1 @@
+"""Training GPR modules on a curriculum folder: warm start, then PPO."""
