@@ -3,13 +3,16 @@
 import re
 from collections.abc import Sequence
 
-from .result import Grade, Outcome
+from .golds import readers_for
+from .markup import plain, tidy
+from .prose import read_prose
+from .questions import Question, read_question
+from .result import Grade, Outcome, Reader, Reading
+from .sentences import MAX_PASSAGE, REFUSAL, split_sentences
+from .statements import Form, Statement, alternatives, find_statements
 
-_WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
-_EXPLICIT = re.compile(
-    r"\\boxed\{(.*)\}|<answer>(.*?)</answer>|answer(?: is:?|:)\s*(.+?)(?:\.\s|\.$|\n)", re.I
-)
+_MAX_RESPONSE = 40_000
+_END_OF_THOUGHT = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 
 
 def grade(
@@ -20,27 +23,64 @@ def grade(
     question: str = "",
     truncated: bool = False,
 ) -> Grade:
-    """Grade a response against one gold answer, or against several accepted ones."""
-    marked = _EXPLICIT.findall(response if truncated else response + "\n")
-    if not response.strip() or (truncated and not marked):
-        return Grade(Outcome.NO_ANSWER)
-    text = ("".join(marked[-1]) if marked else response).strip(" .*\n")
+    """Grade a response against one gold answer, or against several accepted ones.
+
+    With `choices`, or options written into `question`, gold and response may each give the letter or the
+    option's text. The question also supplies the precision, and tells numbers that repeat it from the answer.
+    `truncated` says that the response hit the token cap: then only a stated, complete answer counts.
+    """
+    asked = read_question(question)
+    text = _visible_part(response)
     golds = [answer] if isinstance(answer, str) else answer
-    right = any(_matches(text, gold, choices or ()) for gold in golds)
-    return Grade(Outcome.CORRECT if right else Outcome.WRONG, text)
+    result = Grade(Outcome.NO_ANSWER)
+    for gold in golds:
+        for reader in readers_for(gold, choices or (), asked):
+            reading = _read(text, reader, asked, truncated)
+            if reading and reading.correct:
+                return Grade(Outcome.CORRECT, reading.text)
+            if reading and result.outcome is Outcome.NO_ANSWER:
+                result = Grade(Outcome.WRONG, reading.text)
+    return result
 
 
-def _matches(text: str, gold: str, choices: Sequence[str]) -> bool:
-    for letter, option in zip("ABCDEFGHIJ", choices, strict=False):
-        if gold in (letter, option):
-            if lead := re.match(r"\(?([A-J])(?:[.):]|$)", text):
-                return lead[1] == letter
-            gold = option
-            break
-    text = text.lower()
-    if _NUMBER.fullmatch(gold):
-        for value, word in enumerate(_WORDS):
-            text = re.sub(rf"\b{word}\b", str(value), text)
-        numbers = _NUMBER.findall(text)
-        return bool(numbers) and float(numbers[-1].replace(",", "")) == float(gold.replace(",", ""))
-    return " or " not in text and re.search(rf"(?<!\w){re.escape(gold.lower())}(?!\w)", text) is not None
+def _visible_part(response: str) -> str:
+    """The tidied response, without a finished train of thought or the middle of an enormous text."""
+    if len(response) > _MAX_RESPONSE:
+        response = f"{response[: _MAX_RESPONSE // 4]}\n{response[-_MAX_RESPONSE * 3 // 4 :]}"
+    text = tidy(response)
+    return _END_OF_THOUGHT.split(text)[-1].strip() or text
+
+
+def _read(text: str, reader: Reader, question: Question, truncated: bool) -> Reading | None:
+    for group in find_statements(text, complete_only=truncated):
+        if reading := _read_group(text, group, reader, question):
+            return reading
+        if any(statement.form is not Form.PHRASE or REFUSAL.search(statement.text) for statement in group):
+            shown = plain(group[-1].text[:MAX_PASSAGE])
+            return Reading(shown, False) if shown and not REFUSAL.search(shown) else None
+    return None if truncated else read_prose(text, reader, question)
+
+
+def _read_group(text: str, group: list[Statement], reader: Reader, question: Question) -> Reading | None:
+    """Statements side by side are one answer: all must be right, unless together they make up a list."""
+    readings = [reading for statement in group if (reading := _read_statement(statement, reader, question))]
+    if len(group) > 1 and not any(reading.correct for reading in readings):
+        together = reader.read(", ".join(statement.text for statement in group)[:MAX_PASSAGE], stated=True)
+        if together and together.correct:
+            return together
+    if not readings:
+        return None
+    readings += [
+        reading for other in alternatives(text, group) if (reading := reader.read(other, stated=True))
+    ]
+    if all(reading.correct for reading in readings):
+        return readings[0]
+    return Reading(", ".join(dict.fromkeys(reading.text for reading in readings)), False)
+
+
+def _read_statement(statement: Statement, reader: Reader, question: Question) -> Reading | None:
+    if statement.form is Form.TAG and (
+        len(split_sentences(statement.text)) > 1 or find_statements(statement.text, complete_only=False)
+    ):
+        return _read(statement.text.strip(), reader, question, truncated=False)
+    return reader.read(statement.text[:MAX_PASSAGE], stated=True)

@@ -1,7 +1,8 @@
-"""What the grader returns."""
+"""What the grader returns, and what its readers hand back to it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Protocol
 
 
 class Outcome(StrEnum):
@@ -23,3 +24,18 @@ class Grade:
 
     def __bool__(self) -> bool:
         return self.correct
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The answer that one passage gives, and whether it is the gold. A hedge is never correct."""
+
+    text: str
+    correct: bool
+
+
+class Reader(Protocol):
+    """Reads passages for one gold answer. The gold's kind decides what counts as an answer."""
+
+    def read(self, passage: str, *, stated: bool) -> Reading | None:
+        """None if the passage gives no answer. `stated`: it was boxed, tagged or announced as the answer."""
