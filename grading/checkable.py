@@ -13,7 +13,8 @@ _CHINESE = re.compile("[一-鿿]")
 _NO_ANSWER = re.compile(
     r"(?i)\W*(?:unanswerable|unsuitable(?: image)?|not answerable|no answer|n/a|nan|null"
     r"|answering does not require reading text in the image|not a question"
-    r"|(?:see|as shown in) (?:the )?(?:solution|explanation|analysis|figure|proof)|略|(?:证明|答案)?见(?:解析|详解))\W*"
+    r"|(?:see|as shown in) (?:the )?(?:solution|explanation|analysis|figure|proof)"
+    r"|略|(?:证明|答案)?见(?:解析|详解))\W*"
 )
 _SENTENCE = re.compile(
     r"(?i)^(?:the|it|there|this|they|he|she|we)\b.*\b(?:is|are|was|were|has|have|will|shows?)\b"

@@ -277,7 +277,7 @@ def _apply_unary(head: str, operand: Real) -> Real:
     if head == "-":
         return -operand
     if head == "abs":
-        return abs(operand)
+        return -operand if operand < 0 else operand
     if head == "!":
         return Fraction(math.factorial(_small_integer(operand)))
     result = _FUNCTIONS[head](float(operand))

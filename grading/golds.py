@@ -20,7 +20,7 @@ _PICTURED_OPTIONS = 10
 
 
 def readers_for(answer: str, choices: Sequence[str], question: Question) -> list[Reader]:
-    """One reader for each accepted form of the gold; MM-Vet joins them with <OR> and their parts with <AND>."""
+    """One reader for each accepted form of the gold. MM-Vet joins forms with <OR>, and parts with <AND>."""
     readers: list[Reader] = []
     for form in answer[:MAX_PASSAGE].split("<OR>"):
         parts = [plain(tidy(part)) for part in form.split("<AND>")]
@@ -40,13 +40,10 @@ def _option_reader(gold: str, choices: Sequence[str], question: Question) -> Opt
     pictured = dict.fromkeys(ascii_uppercase[:_PICTURED_OPTIONS], "")
     if _LETTERS.fullmatch(gold):
         letters = frozenset(re.findall("[A-Z]", gold))
-        if len(letters) == 1:
-            return OptionReader(
-                pictured if letters <= set(pictured) else dict.fromkeys(ascii_uppercase, ""),
-                letters,
-                question,
-            )
-        if letters <= set(pictured) and "".join(sorted(letters)) == re.sub("[^A-Z]", "", gold):
+        if len(letters) == 1 and letters.isdisjoint(pictured):
+            return OptionReader(dict.fromkeys(ascii_uppercase, ""), letters, question)
+        # Letters out of order, as in "C, A, B", are a ranking and not a selection.
+        if letters <= set(pictured) and sorted(letters) == re.findall("[A-Z]", gold):
             return OptionReader(pictured, letters, question)
     elif match := _LETTER_WITH_TEXT.fullmatch(gold):
         letter = match[1] or match[2]

@@ -65,7 +65,8 @@ def _read_group(text: str, group: list[Statement], reader: Reader, question: Que
     """Statements side by side are one answer: all must be right, unless together they make up a list."""
     readings = [reading for statement in group if (reading := _read_statement(statement, reader, question))]
     if len(group) > 1 and not any(reading.correct for reading in readings):
-        together = reader.read(", ".join(statement.text for statement in group)[:MAX_PASSAGE], stated=True)
+        parts = [plain(statement.text[:MAX_PASSAGE]) for statement in group]
+        together = reader.read(", ".join(parts)[:MAX_PASSAGE], stated=True)
         if together and together.correct:
             return together
     if not readings:

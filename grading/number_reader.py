@@ -12,9 +12,11 @@ from .result import Reading
 from .sentences import HEDGES, clauses
 from .words import FILLER, words
 
-_ABOUT = r"(?:(?:about|around|approximately|roughly|exactly|only|just|a total of|equal to|indeed|still|约) ?)?[£€¥\"]?"
+_ADVERB = "about|around|approximately|roughly|exactly|only|just|a total of|equal to|indeed|still|约"
+_ABOUT = f'(?:(?:{_ADVERB}) ?)?[£€¥"]?'
 _INTRODUCED = re.compile(
-    rf"(?i)(?:\b(?:is|are|was|were|be|equals?|gets?|gives?|leaves|us|total of|comes to)|[=≈:为是得有]|等于) ?{_ABOUT}$"
+    rf"(?i)(?:\b(?:is|are|was|were|be|equals?|gets?|gives?|leaves|us|total of|comes to)"
+    rf"|[=≈:为是得有]|等于) ?{_ABOUT}$"
 )
 _OBLIQUE = re.compile(r"(?i)\b(?:in|for|at|of|by|from|on|per|each|the|step|row|figure|and|these|those|all) $")
 _DENIED = re.compile(rf"(?i)(?:\bnot|n't|\bthan|[<>≤≥≠±]|不是) ?(?:be )?{_ABOUT}$")

@@ -15,15 +15,19 @@ _ALONE = r"(?![A-Za-z0-9'_^])"
 _NOUN = r"(?i:option|choice|answer|letter)s?:?[ ]|选项?[ ]?"
 _LEADING = re.compile(
     rf"""(?:(?i:the\ )?(?:{_NOUN}))?
-         (?: [(\[{{]\ ?([A-Za-z])\ ?[)\]}}] | ([A-Za-z])(?:$|[.):](?!\w\.)) | ([A-Z])(?=\ -\ |\ \(|,\ [a-z]{{2}}) )""",
+         (?: [(\[{{]\ ?([A-Za-z])\ ?[)\]}}]
+           | ([A-Za-z])(?:$|[.):](?!\w\.))
+           | ([A-Z])(?=\ -\ |\ \(|,\ [a-z]{{2}}) )""",
     re.VERBOSE,
 )
 _MARKED = re.compile(
     rf"(?<![A-Za-z0-9])\(([A-Z])\)|(?:{_NOUN})\(?([A-Z]){_ALONE}|(?<![A-Za-z])([A-Z])(?=选项|\) |\. \S)"
 )
 _PREDICATED = re.compile(
-    r"(?:\b(?:is|be|are|choose|pick|select)|[:是为]) ?\"?([A-Z])(?=$|[\",)]| (?:or|and)\b)|^([A-Z]) (?=is\b|或)"
+    r"(?:\b(?:is|be|are|choose|pick|select)|[:是为]) ?\"?([A-Z])(?=$|[\",)]| (?:or|and)\b)"
+    r"|^([A-Z]) (?=is\b|or\b|或)"
 )
+_OPENS = re.compile(r"^([A-Z])(?= [0-9A-Z]|$)")
 _ANY_CAPITAL = re.compile(
     rf"(?<![\w'∠△°-])(?!I (?!is\b|or\b|and\b)[a-z]|^A (?!is\b|or\b|and\b|has\b)[a-z])([A-Z]){_ALONE}"
 )
@@ -35,8 +39,10 @@ _DENIED_BEFORE = re.compile(
     r"(?i)(?:\b(?:not|than|neither|nor|except|eliminate|rule out|unlike)|n't|不是|排除)(?: be)? ?$"
 )
 _DENIED_AFTER = re.compile(
-    r"(?i)\)?:? ?(?:(?:is|are|does|do|can|would) ?(?:not|n't)\b|(?:is|are) (?:incorrect|wrong)\b|选项?错误|不正确)"
+    r"(?i)\)?:? ?(?:(?:is|are|does|do|can|would) ?(?:not|n't)\b"
+    r"|(?:is|are) (?:incorrect|wrong)\b|选项?错误|不正确)"
 )
+_AFTER_LETTER = re.compile(r"^(?:[ :),]|[-.](?![0-9\\√π]))+")
 _MAX_OPTION_LENGTH = 300
 
 
@@ -110,7 +116,7 @@ class OptionReader:
         if all(option in ("", letter) for letter, option in self.options.items() if letter in "ABC"):
             patterns.append(_ANY_CAPITAL)  # the options are labels in the picture: "Figure B"
         elif stated:
-            patterns.append(re.compile(rf"^([A-Z]){_ALONE}(?= (?:[0-9A-Z]|because|since))"))
+            patterns.append(_OPENS)
         for pattern in patterns:
             named: dict[str, int] = {}
             for match in pattern.finditer(clause):
@@ -134,7 +140,7 @@ class OptionReader:
 
     def _also_offered(self, letter: str, rest: str) -> frozenset[str]:
         """The other options that the words after a letter put forward: "(A) 10 or 15", or A with B's text."""
-        rest = rest.lstrip(" .:)-,")
+        rest = _AFTER_LETTER.sub("", rest)
         own = self.options[letter]
         if own and compact(rest) == compact(own):
             return frozenset()

@@ -7,12 +7,12 @@ from functools import cache
 from .markup import plain
 from .questions import Question
 from .result import Reader, Reading
-from .sentences import REFUSAL, asserts, is_bare, split_sentences
+from .sentences import MAX_PASSAGE, REFUSAL, asserts, is_bare, split_sentences
 from .words import words
 
 _CONCLUDES = re.compile(
-    r"(?i)^\W*(?:so|therefore|thus|hence|finally|in (?:conclusion|total|summary)|overall|this means)\b|所以|因此|故"
-    r"|\bis (?:the )?(?:correct|right|answer)\b"
+    r"(?i)^\W*(?:so|therefore|thus|hence|finally|in (?:conclusion|total|summary)|overall|this means)\b"
+    r"|所以|因此|故|\bis (?:the )?(?:correct|right|answer)\b|\bwe (?:get|find|obtain)\b"
 )
 _CORRECTS_ITSELF = re.compile(r"(?i)^\W*(?:actually|wait|correction|no, wait|on second thought)\b")
 
@@ -24,10 +24,15 @@ _IS_MARKED = 1.0
 _IS_BOLD = 0.5
 _IS_BARE = 3.0
 _PER_POSITION = 0.3
+_CLOSING_SENTENCES = 2  # an earlier "so" concludes only a step
 
 
 def read_prose(text: str, reader: Reader, question: Question) -> Reading | None:
     sentences = split_sentences(text)
+    if len(sentences) > 1 and all(is_bare(sentence) and sentence[-1] not in ".?!:" for sentence in sentences):
+        column = reader.read(", ".join(sentences)[:MAX_PASSAGE], stated=False)
+        if column and column.correct:  # the parts of a list, one to a line
+            return column
 
     @cache
     def reading_of(index: int) -> Reading | None:
@@ -73,7 +78,7 @@ def _claim(sentences: list[str], index: int, last: int, question: Question) -> f
         _REPEATS_THE_QUESTION * question.coverage(sentence)
         + _IS_LAST * (index == last)
         + _IS_FIRST * (index == 0)
-        + _IS_MARKED * bool(_CONCLUDES.search(sentence))
+        + _IS_MARKED * (index >= last - _CLOSING_SENTENCES and bool(_CONCLUDES.search(sentence)))
         + _IS_BOLD * ("**" in sentence)
         + _IS_BARE * (index in (0, len(sentences) - 1) and is_bare(sentence))
         + _PER_POSITION * index / len(sentences)

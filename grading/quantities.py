@@ -15,21 +15,26 @@ from .words import FILLER, words
 _NUMERAL = r"(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+"
 _FORMULA = re.compile(
     rf"""(?: (?:{_NUMERAL}) (?:[eE][-+]?[0-9]{{1,3}}(?![0-9]))?
-           | \.?\\overline | \\frac | \\binom | √\ ?\[[0-9]\] | [-+*/^(){{}}π√∞] | (?<=[0-9])[:](?=[0-9])
-           | (?<=[-+*/^({{√])\  | \ (?=[-+*/^)}}{{π√]|\\frac) | (?<=[0-9]\ )[x](?=\ [0-9]) | (?<=[0-9])\ (?=x\ [0-9])
-           | (?<=[0-9]\ x)\ (?=[0-9])
+           | \.?\\overline | \\frac | \\binom | √\ ?\[[0-9]\] | [-+*/^(){{}}π√∞]
+           | (?<=[0-9]) (?: : | \ x\ ) (?=[0-9])                        # 3:1 and 3 x 4
+           | (?<=[-+*/^({{√])[ ] | [ ](?=[-+*/^)}}{{π√]|\\frac)         # a space, but only beside an operator
         )+""",
     re.VERBOSE,
 )
 _HAS_VALUE = re.compile("[0-9π∞]")
 _DECIMAL = re.compile(r"[-+]? ?[0-9,]*(?:\.([0-9]+))?")
-_RANGE = re.compile(rf"(?:{_NUMERAL})-(?:{_NUMERAL})")
-_CLOCK = re.compile(r"(?:[01]?[0-9]|2[0-4]):[0-5][0-9]")
+_NOT_A_VALUE = re.compile(
+    rf"""(?:{_NUMERAL})-(?:{_NUMERAL})      # a range
+       | (?:[01]?[0-9]|2[0-4]):[0-5][0-9]   # a time of day
+       | [0-9]+(?:[:/][0-9]+){{2,}}         # a date, or a ratio of three terms""",
+    re.VERBOSE,
+)
 _UNWORKED = re.compile(r"[-(]*[0-9.,]+(?:[ ()]*[-+*x][ ()]*[0-9.,]+)+\)*")
 _PART_OF_NAME = re.compile(r"(?:(?<![a-z]{4})[A-Za-zα-ω]|[_∠#\\^/])$")
 _BEFORE_SIGN = re.compile(r"(?:^|\b(?:is|was|are|were|be|of)|[=≈:为是]) ?$")
 _AFTER_VARIABLE = re.compile(r"\b[A-Za-z] ?$|\b(?:sin|cos|tan|log|ln) $")
 _VARIABLE_FOLLOWS = re.compile(r"(?!st\b|nd\b|rd\b|th\b)[A-Za-zα-ω]| (?:sin|cos|tan|log|ln)\b| [b-z]$")
+_ALGEBRA_FOLLOWS = re.compile(r" ?[-+*/^] ?[a-z]\b")
 _PERCENT = re.compile(r" ?(?:%|per ?cent\b|percentage points?\b)", re.IGNORECASE)
 _SCALES = {
     "thousand": 10**3,
@@ -42,7 +47,7 @@ _SCALES = {
 _SCALES |= {"k": 10**3, "M": 10**6, "bn": 10**9}
 _SCALE = re.compile(r" ?((?ai:thousand|million|billion|trillion))s?\b| ?([万亿])|(k|M|bn)\b")
 _APPROXIMATELY = re.compile(r"(?i)(?:about|around|approximately|approx\.?|roughly|约|[≈=£€¥]|) ?")
-_LABEL = re.compile(r"(?:st|nd|rd|th)\b|(?: [A-Za-z.]{2,}(?:\^\{?[23]\}?)?){1,3}| ?[一-鿿]{1,3}|")
+_LABEL = re.compile(r"(?:st|nd|rd|th)\b|(?: [A-Za-z.]{2,}(?:/[a-z]+)?(?:\^\{?[23]\}?)?){1,3}| ?[一-鿿]{1,3}|")
 _SIGNS_OF_A_PHRASE = frozenset(words("or and to not no am pm than more less over under plus"))
 
 
@@ -212,9 +217,7 @@ def _read_quantity(text: str, start: int, end: int) -> Quantity | None:
     numeral, before = text[start:end], text[max(0, start - 8) : start]
     if not _HAS_VALUE.search(numeral) or _PART_OF_NAME.search(before):
         return None
-    if (numeral[0] in "+-*/^" and _AFTER_VARIABLE.search(before)) or re.match(
-        r" ?[-+*/^] ?[a-z]\b", text[end:]
-    ):
+    if (numeral[0] in "+-*/^" and _AFTER_VARIABLE.search(before)) or _ALGEBRA_FOLLOWS.match(text, end):
         return None
     scale = Fraction(1)
     if percent := _PERCENT.match(text, end):
@@ -224,19 +227,13 @@ def _read_quantity(text: str, start: int, end: int) -> Quantity | None:
     unit, end = read_unit(text, end)
     if not unit and _VARIABLE_FOLLOWS.match(text, end):
         return None
-    following = _LABEL.match(text, end)
-    label = (
-        frozenset() if unit or not following or following[0][:1] != " " else frozenset(words(following[0]))
-    )
-    return Quantity(numeral, _value_of(numeral), start, end, scale, unit, label - FILLER)
+    following = _LABEL.match(text, end) if not unit and text.startswith(" ", end) else None
+    label = frozenset(words(following[0]) if following else ()) - FILLER
+    return Quantity(numeral, _value_of(numeral), start, end, scale, unit, label)
 
 
 def _value_of(numeral: str) -> Real | None:
-    if (
-        _RANGE.fullmatch(numeral)
-        or _CLOCK.fullmatch(numeral)
-        or numeral.count(":") + numeral.count("/") > 1 > (len(re.sub("[0-9:/]", "", numeral)))
-    ):
+    if _NOT_A_VALUE.fullmatch(numeral):
         return None
     expression = parse_expression(numeral.replace(",", "").replace(":", "/").replace("x", "*"))
     return expression.value() if expression else None

@@ -9,7 +9,7 @@ _MAX_SENTENCES = 40
 
 # Words that offer another answer. "5 or more" and "greater than or equal to" offer none.
 HEDGE = (
-    r"\bor\b(?! (?:more|less|fewer|equal|above|below|higher|lower|greater)\b)"
+    r"\bor else\b|\bor\b(?! (?:more|less|fewer|equal|above|below|higher|lower|greater)\b)"
     r"|\b(?:maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also)? be|can also be)\b"
     r"|或者?|还是|也可能是?"
 )
@@ -28,13 +28,15 @@ _NOT_AN_ASSERTION = re.compile(
       | ^\W*(?: (?:to|in\ order\ to)\ (?:find|determine|solve|answer|calculate|identify|measure|check)\b
                 (?!.*(?:=|\bwe\ (?:get|find|see)\b))
               | let(?:'s|\ us|\ me)\b | (?:first,\ )?(?:we|i)\ (?:need|will|must|have)\ to\b
-              | (?:find|look|(?:count|read|add|subtract|multiply|divide)\ (?:the|all))\ (?!.*(?:=|:\ ))
+              | (?:find|look|determine|compare|identify
+                  | (?:count|read|add|subtract|multiply|divide)\ (?:the|all))\ (?!.*(?:=|:\ ))
               | i\ hope\b | please\b | sure\b | note\b | hint: | question: | choices:
               | (?:solution|explanation|reasoning|analysis|conclusion|summary|given|step\ [0-9]+)\W*$ )"""
 )
 REFUSAL = re.compile(
-    r"""(?ix) \b(?:cannot|can't|can\ not|unable\ to|impossible\ to|not\ possible\ to|not\ able\ to)\ (?:\w+ly\ )?
-                (?:be\ )?(?:determin|answer|help|see|tell|provid|calculat|solv|say|identif|process|find|assist)
+    r"""(?ix) \b(?:cannot|can't|can\ not|unable\ to|impossible\ to|not\ possible\ to|not\ able\ to)
+            \ (?:\w+ly\ )?(?:be\ )?
+            (?:determin|answer|help|see|tell|provid|calculat|solv|say|identif|process|find|assist)
       | \b(?:not\ enough|insufficient|not\ provide\ enough|not\ have\ enough)\ (?:information|data|context)
       | \bi(?:'m|\ am)\ not\ sure | \bi\ (?:do\ not|don't)\ know | 无法(?:确定|回答|判断|计算)"""
 )
@@ -46,11 +48,13 @@ _CONSEQUENCE = re.compile(
     r"|which (?:means|gives|makes|simplifies|rounds))\b|所以|因此"
 )
 _ASIDE = re.compile(
-    r"(?i)(?<=.)\b(?:because|since|while|whereas|although|followed by|compared (?:to|with)|rather than|instead of"
-    r"|due to)\b|, (?:as(?! in)|which|where|with|not|but not|and not|namely|including)\b|因为"
+    r"(?i)(?<=.)\b(?:because|since|while|whereas|although|followed by|compared (?:to|with)"
+    r"|rather than|instead of|due to)\b"
+    r"|, (?:as(?! in)|which|where|with|not|but not|and not|namely|including)\b|因为"
 )
 _LEADING_CONDITION = re.compile(
-    r"(?i)(?:since|because|if|as|when|after|although|while|given|based on|according to|looking at|out of|among|between)\b"
+    r"(?i)(?:since|because|if|as|when|after|although|while|given"
+    r"|based on|according to|looking at|out of|among|between)\b"
     r"(?:.*, (?=(?:the|it|there|we)\b)|.*?, (?=\D))"
 )
 _PREDICATE = re.compile(r"\b(?:should|must) be\b")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from .markup import plain
-from .sentences import HEDGE, MAX_PASSAGE, SENTENCE_END, is_bare, split_sentences
+from .sentences import HEDGE, MAX_PASSAGE, SENTENCE_END, is_bare
 
 _MAX_STATEMENTS = 24
 _BOX = re.compile(r"\\(?:boxed|fbox)\b ?|(?<![a-z\\])boxed(?=\{)")
@@ -17,7 +17,7 @@ _PHRASE = re.compile(
             (?:\ (?:to|for|from|among|here|in|with|based|that)\b[^.:\n]{0,80}?)?
           | \bfinal\ (?:value|result|list)
         )
-        [*"']{0,3}\ ?(?: (?:is|are|(?:would|should|must|will)\ be|seems\ to\ be|appears\ to\ be)\b | (?=[:=]) )
+        [*"']{0,3}\ ?(?: (?:is|are|(?:would|should|must|will|seems\ to|appears\ to)\ be)\b | (?=[:=]) )
       | ^[#* ]{0,8}(?:final\ )?answer[* ]{0,4}$
       | ^\#{4}\ (?=[-$]?[0-9][0-9,.]*$)
       | \bI(?:\ would|\ will|'d|'ll)?\ (?:choose|pick|select|go\ with)\b
@@ -36,11 +36,14 @@ _OTHER_CHOICES = re.compile(r"(?i)answer (?:options|choices)")
 _DECORATION = r"(?:[\s$*.,;:()/&。]|\\[()\[\],;]|\\q?quad|\\text\{|\})"
 _ONLY_JOINS = re.compile(rf"(?i)(?:{_DECORATION}|\b(?:and|the|final|it|is|also|[a-z] ?=)|和|{HEDGE})*+")
 _ALTERNATIVE_AFTER = re.compile(
-    rf"(?i){_DECORATION}{{0,12}}+(?:[a-z]+{_DECORATION}{{1,4}}+)?(?:but )?(?:it )?(?:{HEDGE})"
+    rf"(?i){_DECORATION}{{0,12}}+(?:[a-z]+{_DECORATION}{{1,4}}+)?"
+    rf"(?:but )?(?:it )?(?:{HEDGE})"
 )
 _ALTERNATIVE_BEFORE = re.compile(
-    rf"(?i)(\$[^$]+\$|\\\(.+\\\)|(?<!\S)[^\s,]+)[ ,]{{0,3}}(?:\bor|或者?)(?: maybe)?{_DECORATION}{{0,8}}$"
+    rf"(?i)(\$[^$]+\$|\\\(.+\\\)|(?<!\S)[^\s,]+(?: [a-z]+)?)"
+    rf"[ ,]{{0,3}}(?:\bor|或者?)(?: maybe)?{_DECORATION}{{0,8}}$"
 )
+_STEP = re.compile(r"[0-9]+\. [^0-9]")
 _REJECTED = re.compile(rf"(?i)(?:\bnot|n't|rather than|instead of){_DECORATION}{{1,8}}$")
 
 
@@ -85,8 +88,9 @@ def alternatives(response: str, group: list[Statement]) -> list[str]:
     found = []
     if after := _ALTERNATIVE_AFTER.match(response, group[-1].end):
         found.append(response[after.end() : _sentence_end(response, after.end())[0]])
-    for follower in split_sentences(response[group[-1].end : group[-1].end + MAX_PASSAGE])[:1]:
-        if group[-1].form is Form.PHRASE and is_bare(follower) and _kind(follower) == _kind(group[-1].text):
+    if group[-1].form is Form.PHRASE and (rest := response[group[-1].end :].lstrip()):
+        follower = rest[: _sentence_end(rest, 0)[0]]
+        if is_bare(follower) and _kind(follower) == _kind(group[-1].text) and not _STEP.match(rest):
             found.append(follower)  # a column of answers under "Answer:"
     if before := _ALTERNATIVE_BEFORE.search(_text_before(response, group[0].start)):
         found.append(before[1])

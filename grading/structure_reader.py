@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from .markup import plain
 from .questions import Question
 from .result import Reading
-from .sentences import clauses
+from .sentences import HEDGES, clauses
 from .structures import Comparison, Group, Structure, is_formula, is_word_list, parse_structure
 
 _INTRODUCTION = re.compile(
-    r"(?i)(?:\b(?:is|are|was|were|be|equals|get|gives|between)\b(?: (?:at|in|by|given by|equal to)\b)?:?|: |[为是]) ?"
+    r"(?i)(?:\b(?:is|are|was|were|be|equals|get|gives|between)\b(?: (?:at|in|by|given by|equal to)\b)?:?"
+    r"|: |[为是]) ?"
 )
 _PREDICATE = re.compile(r"(?i) (?:is|are|was|were|have|had|has)\b.*")
 _LEADING_WORDS = re.compile(r"(?i)^(?:(?!sin|cos|tan|log)[a-z]{2,},? )+(?![=≈])")
@@ -41,11 +42,9 @@ class StructureReader:
             else:
                 answer = _TRAILING_WORDS.sub("", _LEADING_WORDS.sub("", answer))
             if isinstance(parse_structure(answer), Group) or is_formula(answer) or _HAS_MATHS.search(answer):
-                hedged = any(re.search(r"(?i)\b(?:or|not)\b", part) for part in lead) or answer.startswith(
-                    "not "
+                return Reading(
+                    answer, _stands_alone(answer, text, lead) and self._is_gold(answer, comparison)
                 )
-                denied = re.search(rf"(?i)\b(?:not|or) {re.escape(answer)}", clause)
-                return Reading(answer, not hedged and not denied and self._is_gold(answer, comparison))
         return None
 
     def _is_gold(self, text: str, comparison: Comparison) -> bool:
@@ -56,3 +55,10 @@ class StructureReader:
             if is_word_list(self.gold):
                 return False
         return comparison.same(given, self.gold)
+
+
+def _stands_alone(answer: str, text: str, lead: list[str]) -> bool:
+    """False if the sentence denies the answer or offers another. `lead` is its clause cut at each "is"."""
+    before, _, after = text.rpartition(answer)
+    repeats_its_subject = len(lead) > 1 and lead[-1].lower().endswith(f" {lead[0].lower()}")
+    return not (repeats_its_subject or before.endswith("not ") or HEDGES.search(f"{before} {after}"))

@@ -9,35 +9,37 @@ from .dates import with_standard_dates
 from .markup import plain
 from .questions import Question
 from .result import Reading
-from .sentences import HEDGES, clauses
+from .sentences import HEDGE, HEDGES, clauses
 from .words import ARTICLES, FILLER, NEGATIONS, Word, find_words, spelled_alike, words
 
 # "It would decrease" says no more than "decrease".
 _SKIPPED = ARTICLES | frozenset(words("it will would also probably"))
+_PADDING = frozenset(words("is are be of most likely then population number amount"))
 _COLOURS = frozenset(words("red orange yellow green blue purple pink brown black white gray cyan violet"))
 _QUALIFIERS = _COLOURS | frozenset(words("light dark navy north south east west non counter anti semi"))
 # Words that describe an answer without being a second one.
 _DESCRIBING = FILLER | frozenset(
     words(
         "highest lowest largest smallest greatest biggest tallest shortest longest most least fewest best "
-        "higher lower larger smaller greater bigger taller shorter longer more less fewer maximum minimum top "
-        "value number amount share rate count total score bar line slice segment category column row label "
+        "higher lower larger smaller greater bigger taller shorter longer more less fewer maximum minimum "
+        "top value number amount share rate count total score bar line slice segment category column row label "
         "color shape size name type kind item object one option country year day month group part missing "
         "win won lead led come came rank get got take took make made use sell sold call hold wear contain "
         "think believe say find found know stand play eat go goes now overall definitely actually mostly"
     )
 )
-_JOINED_BEFORE = re.compile(r"(?i)(?:[,;/&|]|\band|\bas well as|和)[ \"']*(?:(?:the|an?) )?$")
-_JOINED_AFTER = re.compile(r"(?i)[ \"']*(?:[,;/&|]|and\b|as well as\b|和)")
+_JOINS = re.compile(r"(?i)[ \"']*(?:,? ?(?:and|as well as|和)|[,;/&|])[ \"']*(?:(?:the|an?) )?")
+_OPENING = re.compile(r"(?i)(?:in|on|at|of|for|from|\w+ly)\b[^,]*(?=,)")
 _DENIED_BEFORE = re.compile(
-    r"(?i)(?:\b(?:not|never|neither|nor|than|except|unlike|no)|n't|\bnon|不是?)"
+    r"(?i)(?:\b(?:not|never|neither|nor|except|unlike|no)|\bthan(?: \w+,)*(?:(?: \w+)? and)?"
+    r"|n't|\bnon|不是?)"
     r"(?:[ -](?:the|an?|be|in|on|at|of|that|option))*[ \"'-]*$"
 )
 _DENIED_AFTER = re.compile(
     r"(?i)[\"']? ?(?:(?:is|are|was|were|does|do|has|would|can) ?)?(?:not\b|n't|incorrect|wrong)"
 )
 _PHRASE_BREAK = re.compile(r"(?i)[,;] |\b(?:and|but)\b")
-_HEDGE_BEFORE = re.compile(r"(?i)\b(?:or|either)\b|或|还是")
+_HEDGE_BEFORE = re.compile(rf"(?i)\b(?:or|either)\b|或|还是|[,;].*(?:{HEDGE})")
 
 
 @lru_cache(maxsize=1024)
@@ -67,12 +69,15 @@ class TextReader:
             return Reading(text, bool(key) or text == self.gold) if text else None
         text = prepared(text)
         # A gold such as "Important, but lower priority" must not be cut at its own conjunction.
-        whole = (
-            len(clauses(self.gold, stated=stated)) != 1 or clauses(self.gold, stated=stated)[0] != self.gold
-        )
+        whole = clauses(self.gold, stated=stated) != [self.gold]
         for clause in [text] if whole else clauses(text, stated=stated):
             found = find_words(clause)
-            spans = [span for span in _occurrences(found, key) if self._is_asserted(clause, *span)]
+            spans = _occurrences(found, key)
+            if not spans and self.among_options:  # "hawks will decline" as "the hawk population will decline"
+                spans = _occurrences(
+                    [word for word in found if word.key in key or word.key not in _PADDING], key
+                )
+            spans = [span for span in spans if self._is_asserted(clause, *span)]
             if spans:
                 start, end = spans[-1]
                 if self._is_hedged(text, clause, start, end) or (
@@ -81,6 +86,8 @@ class TextReader:
                     return Reading(clause, False)
                 return Reading(clause[start:end], True)
             novel = [word for word in found if self._is_novel(word) or word.key in self._offered()]
+            if not novel and len(rest := [word for word in found if word.key not in _DESCRIBING]) == 1:
+                novel = rest  # a name taken from the question
             named = [word for word in novel if not word.key[0].isdigit() or key[0][0].isdigit()]
             if named and not self.among_options:
                 return Reading(clause[named[0].start : named[-1].end], False)
@@ -108,6 +115,7 @@ class TextReader:
     def _has_rival(self, clause: str, found: list[Word], start: int, end: int) -> bool:
         gold = set(words(self.gold))
         offered = self._offered()
+        opening = _OPENING.match(clause)  # the comma of "In 2019, Oak led" makes no list
         for word in found:
             if (
                 start <= word.start < end
@@ -117,25 +125,22 @@ class TextReader:
                 continue
             gap = clause[word.end : start] if word.start < start else clause[end : word.start]
             touches = not gap.strip(" -\"'")
-            listed = bool(_JOINED_BEFORE.fullmatch(gap.strip() + " ") or _JOINED_AFTER.fullmatch(gap))
-            listed = listed or bool(re.fullmatch(r"(?i),? and (?:the |an? )?", gap))
+            listed = _JOINS.fullmatch(gap)
             if word.key in offered and not gold.isdisjoint(offered):
                 return True
-            if (
-                listed
-                and word.key not in _DESCRIBING
-                and (word.start > start or not self._opens(clause, word))
-            ):
+            if listed and word.key not in _DESCRIBING and not (opening and word.end == opening.end() < start):
+                return True
+            if touches and len(found) == len(gold) + 1 and self._is_another_name(clause, word):
                 return True
             if self._is_novel(word) and self._competes(clause, word, touches, word.start > start):
                 return True
         return self._repeats_its_frame(clause, start, end)
 
-    def _opens(self, clause: str, word: Word) -> bool:
-        """Whether the word ends an opening phrase, as in "In 2019, Oak led"."""
-        return bool(
-            re.match(r"(?i)(?:in|on|at|of|for|from|among|based|according|looking|\w+ly)\b", clause)
-        ) and (clause.find(",") == word.end)
+    def _is_another_name(self, clause: str, word: Word) -> bool:
+        """True for "Oak Elm" where the question has both names; "red car" for a car's colour is fine."""
+        return (
+            clause[word.start].isupper() and word.key not in _DESCRIBING and self.gold in self.question.text
+        )
 
     def _competes(self, clause: str, word: Word, touches: bool, follows: bool) -> bool:
         """Whether a word that the question does not explain is a second answer, or changes this one."""
@@ -144,11 +149,12 @@ class TextReader:
             return False
         if spelling[0].isdigit():
             return _shape(spelling) in map(_shape, self.gold.split()) or (touches and not follows)
-        if word.key in _COLOURS and not _COLOURS.isdisjoint(words(self.gold)):
-            return True
+        if not _COLOURS.isdisjoint(words(self.gold)) and (word.key in _COLOURS or (follows and touches)):
+            return word.key in _COLOURS or spelling[0].isupper()  # "a red car" is still red
         inflected = spelling.endswith(("ed", "ing", "ly"))
         if spelling[0].isupper():
-            return touches or not (inflected and word.start == 0)
+            is_a_setting = clause[: word.start].lower().endswith((" in ", " of ", " for "))
+            return touches or not (is_a_setting or (inflected and word.start == 0))
         if not touches:
             return False
         is_verb = inflected or (spelling.endswith("s") and not self.gold.endswith("s"))

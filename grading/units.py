@@ -12,7 +12,7 @@ class Unit:
     power: int = 1
 
 
-# Dimension -> size in its base unit -> names. Names of three letters or more also match in any case or plural.
+# Dimension -> size in its base unit -> names. Names of three letters or more match in any case or plural.
 _TABLE = {
     "length": {
         "1e-9": "nm nanometer nanometre",
@@ -82,6 +82,7 @@ _UNIT = re.compile(
     rf" ?(?:(?P<square>square |sq\.? |平方)|(?P<cubic>cubic |立方))?(?!in [\w(])(?P<name>{_NAMES})"
     r"(?:(?<![A-Za-z])|(?![A-Za-z]))(?: ?\^ ?\{?(?P<power>[23])\}?)?"
 )
+_COMPOUND = re.compile(r"[-*/]([A-Za-z]{1,3}\b(?:\^\{?[23]\}?)?)")  # N-m, kg/m^3
 
 
 def read_unit(text: str, position: int) -> tuple[Unit | None, int]:
@@ -93,6 +94,8 @@ def read_unit(text: str, position: int) -> tuple[Unit | None, int]:
     spellings = (name, name.lower(), name.lower().removesuffix("s"), name.upper().removesuffix("S"))
     unit = next(_UNITS[spelling] for spelling in spellings if spelling in _UNITS)
     power = 2 if match["square"] else 3 if match["cubic"] else int(match["power"] or 1)
+    if compound := _COMPOUND.match(text, match.end()) if match[0].startswith(" ") else None:
+        return Unit(f"{unit.dimension}{power} {compound[1].lower()}", unit.size**power), compound.end()
     if unit.dimension == "capacity":
         return Unit("length", unit.size / 1000, 3), match.end()
     return Unit(unit.dimension, unit.size**power, power), match.end()

@@ -17,7 +17,7 @@ _TOKEN = re.compile(
 _INITIALS = re.compile(r"\b(?:[A-Z]\.){1,3}[A-Z]\b\.?")
 _NUMBER = re.compile(r"(-?[0-9.,:/]+)(?:st|nd|rd|th)?")
 _MONTHS = "january february march april may june july august september october november december"
-MONTHS = _MONTHS.split()
+MONTHS = tuple(_MONTHS.split())
 _SYNONYMS = (
     {"&": "and", "grey": "gray", "colour": "color", "centre": "center", "cannot": "not", "usa": "us"}
     | {"anticlockwise": "counterclockwise", "sept": "september"}
@@ -76,8 +76,8 @@ FILLER = ARTICLES | frozenset(
         "of in on at to for from by with as about among between into than then and or but if so also "
         "which what who whom whose when where how why many much any all each both very just only indeed "
         "therefore thus hence however finally clearly likely probably approximately based according given "
-        "answer final correct result conclusion question image picture photo chart graph figure diagram table "
-        "shown see seen appear seem look represent correspond indicate depict show "
+        "answer final correct result conclusion question image picture photo chart graph figure diagram "
+        "table shown see seen appear seem look represent correspond indicate depict show "
         "的 是 为 了 在 有"
     )
 )

@@ -30,7 +30,11 @@ _LESS = frozenset(words("less smaller lower fewer shorter lighter"))
 _MOST = frozenset(words("greatest largest biggest highest most tallest longest maximum"))
 _LEAST = frozenset(words("least smallest lowest fewest shortest minimum"))
 _DENIALS = NEGATIONS | {"no"}
-_MIN_COVERAGE = 0.8
+_COMPARING = _MORE | _LESS | _MOST | _LEAST
+_IS_SYMBOL = re.compile(r"[a-z]|\W")
+# The share of the question that a sentence must repeat. A comparison may shorten both its sides.
+_COVERAGE = 0.8
+_COVERAGE_OF_A_COMPARISON = 0.6
 
 
 def polarity(text: str) -> bool | None:
@@ -73,8 +77,11 @@ class YesNoReader:
             emphatic and emphatic[1].lower() in self.question.asking.lower()
         ):
             return affirms
-        topic = self.question.topic - _MORE - _LESS - _MOST - _LEAST - _DENIALS
-        if not topic or len(topic.intersection(said)) < _MIN_COVERAGE * len(topic):
+        topic = {
+            word for word in self.question.topic - _COMPARING - _DENIALS if not _IS_SYMBOL.fullmatch(word)
+        }
+        needed = _COVERAGE_OF_A_COMPARISON if "than" in said and "than" in asked else _COVERAGE
+        if not topic or len(topic.intersection(said)) < needed * len(topic):
             return None
         direction, asked_direction = _direction(said), _direction(asked)
         if not asked_direction:
