@@ -22,10 +22,11 @@ _DESCRIBING = FILLER | frozenset(
     words(
         "highest lowest largest smallest greatest biggest tallest shortest longest most least fewest best "
         "higher lower larger smaller greater bigger taller shorter longer more less fewer maximum minimum "
-        "top value number amount share rate count total score bar line slice segment category column row label "
-        "color shape size name type kind item object one option country year day month group part missing "
-        "win won lead led come came rank get got take took make made use sell sold call hold wear contain "
-        "think believe say find found know stand play eat go goes now overall definitely actually mostly"
+        "top value number amount share rate count total score bar line slice segment category column row "
+        "label color shape size name type kind item object one option country year day month group "
+        "part missing win won lead led come came rank get got take took make made use sell sold call "
+        "hold wear contain think believe say find found know stand play eat go goes now overall "
+        "definitely actually mostly"
     )
 )
 _JOINS = re.compile(r"(?i)[ \"']*(?:,? ?(?:and|as well as|和)|[,;/&|])[ \"']*(?:(?:the|an?) )?")
