@@ -1,1 +1,45 @@
-"""gpro-data."""
+"""Mine a vision-language model's failures, label their cause, and train GPR modules on them.
+
+Each stage is a function here. They are imported on first use, so that `import gpro_data` costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .attribution.attribute import attribute as attribute
+    from .core.errors import GproError as GproError
+    from .curation.curriculum import build_curriculum as build_curriculum
+    from .curation.ingest import ingest as ingest
+    from .curation.mining import mine as mine
+    from .data.charts import write_charts as write_charts
+    from .evaluation.held_out import compare_with_base as compare_with_base
+    from .models.loading import ModelLoader as ModelLoader
+    from .reporting.queries import sql as sql
+    from .reporting.status import status as status
+    from .training.trainer import train as train
+
+_MODULES = {
+    "GproError": "core.errors",
+    "ModelLoader": "models.loading",
+    "attribute": "attribution.attribute",
+    "build_curriculum": "curation.curriculum",
+    "compare_with_base": "evaluation.held_out",
+    "ingest": "curation.ingest",
+    "mine": "curation.mining",
+    "sql": "reporting.queries",
+    "status": "reporting.status",
+    "train": "training.trainer",
+    "write_charts": "data.charts",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

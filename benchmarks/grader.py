@@ -49,9 +49,7 @@ def share(count: int, total: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("responses", type=Path)
     path = parser.parse_args().responses
     rows = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
@@ -63,9 +61,7 @@ def main() -> None:
         verdicts, rate = measure(grader, rows)
         agreed = sum(verdict == row["correct"] for verdict, row in zip(verdicts, rows, strict=True))
         on_wrong = [verdict for verdict, row in zip(verdicts, rows, strict=True) if not row["correct"]]
-        print(
-            f"| {name} | {share(agreed, len(rows))} | {share(sum(on_wrong), len(on_wrong))} | {rate:,.0f} |"
-        )
+        print(f"| {name} | {share(agreed, len(rows))} | {share(sum(on_wrong), len(on_wrong))} | {rate:,.0f} |")
         rates.append(rate)
     print(f"\n{rates[0] / rates[1]:.1f} times math-verify's rate")
 

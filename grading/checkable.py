@@ -16,9 +16,7 @@ _NO_ANSWER = re.compile(
     r"|(?:see|as shown in) (?:the )?(?:solution|explanation|analysis|figure|proof)"
     r"|略|(?:证明|答案)?见(?:解析|详解))\W*"
 )
-_SENTENCE = re.compile(
-    r"(?i)^(?:the|it|there|this|they|he|she|we)\b.*\b(?:is|are|was|were|has|have|will|shows?)\b"
-)
+_SENTENCE = re.compile(r"(?i)^(?:the|it|there|this|they|he|she|we)\b.*\b(?:is|are|was|were|has|have|will|shows?)\b")
 _LABELLED_OPTION = re.compile(r"\(?[A-H][.:)] ")
 
 

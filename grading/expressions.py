@@ -116,9 +116,7 @@ def constant_ratio(first: Expression, second: Expression) -> float | None:
 def _probe(first: Expression, second: Expression) -> Iterator[tuple[Real, Real]]:
     names = sorted(first.variables | second.variables)
     for turn, probe in enumerate(_PROBES if names else _PROBES[:1]):
-        point = {
-            name: probe * (1 + math.sin(7 * index + turn * index**2) / 3) for index, name in enumerate(names)
-        }
+        point = {name: probe * (1 + math.sin(7 * index + turn * index**2) / 3) for index, name in enumerate(names)}
         left, right = first.value(point), second.value(point)
         if left is not None and right is not None:
             yield left, right

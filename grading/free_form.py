@@ -24,9 +24,7 @@ def free_form_reader(gold: str, question: Question, *, among_options: bool = Fal
     """`gold` is plain text."""
     if (meaning := polarity(gold)) is not None:
         return YesNoReader(meaning, question)
-    if _IDENTIFIER.fullmatch(gold) or (
-        re.fullmatch(r"[0-9]+\.[0-9]+", gold) and question.asks_for_an_identifier
-    ):
+    if _IDENTIFIER.fullmatch(gold) or (re.fullmatch(r"[0-9]+\.[0-9]+", gold) and question.asks_for_an_identifier):
         return TextReader(gold, question, among_options)
     if quantity := as_quantity(gold):
         return NumberReader(quantity, question)

@@ -52,10 +52,7 @@ def _option_reader(gold: str, choices: Sequence[str], question: Question) -> Opt
 
 
 def _labelled(choices: Sequence[str]) -> dict[str, str]:
-    options = {
-        letter: option_text(tidy(str(choice)))
-        for letter, choice in zip(ascii_uppercase, choices, strict=False)
-    }
+    options = {letter: option_text(tidy(str(choice))) for letter, choice in zip(ascii_uppercase, choices, strict=False)}
     labels = {letter: _OWN_LABEL.match(option) for letter, option in options.items()}
     if all(label and label[1] == letter for letter, label in labels.items()):
         return {letter: _OWN_LABEL.sub("", option, count=1) for letter, option in options.items()}

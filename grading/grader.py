@@ -71,9 +71,7 @@ def _read_group(text: str, group: list[Statement], reader: Reader, question: Que
             return together
     if not readings:
         return None
-    readings += [
-        reading for other in alternatives(text, group) if (reading := reader.read(other, stated=True))
-    ]
+    readings += [reading for other in alternatives(text, group) if (reading := reader.read(other, stated=True))]
     if all(reading.correct for reading in readings):
         return readings[0]
     return Reading(", ".join(dict.fromkeys(reading.text for reading in readings)), False)

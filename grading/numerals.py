@@ -46,8 +46,7 @@ def with_digits(text: str) -> str:
 
 def _from_english(match: re.Match[str]) -> str:
     if match[0].lower() == "one" and (
-        _PRONOUN_ONE.search(match.string[: match.start()][-20:])
-        or match.string.startswith(" of ", match.end())
+        _PRONOUN_ONE.search(match.string[: match.start()][-20:]) or match.string.startswith(" of ", match.end())
     ):
         return match[0]
     thousands = value = 0

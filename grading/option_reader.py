@@ -127,11 +127,7 @@ class OptionReader:
                 if letter in self.options and not denied:
                     named.setdefault(letter, match.end())
                     listed = _LISTED_NEXT.match(clause, match.end())
-                    while (
-                        listed
-                        and listed[1] in self.options
-                        and not self.options[letter].startswith(listed[1])
-                    ):
+                    while listed and listed[1] in self.options and not self.options[letter].startswith(listed[1]):
                         named.setdefault(listed[1], listed.end())
                         listed = _LISTED_NEXT.match(clause, listed.end())
             if named:
@@ -154,9 +150,7 @@ class OptionReader:
             others |= self._quoted(offered) | self._only_letters(offered) | set(self._named(offered, True))
         for clause in clauses(f"_ {rest}", stated=True)[:1]:
             for match in _MARKED.finditer(clause):
-                if not _DENIED_BEFORE.search(clause[: match.start()]) and not _DENIED_AFTER.match(
-                    clause, match.end()
-                ):
+                if not _DENIED_BEFORE.search(clause[: match.start()]) and not _DENIED_AFTER.match(clause, match.end()):
                     others.add(match[match.lastindex or 0])
         return frozenset(others.intersection(self.options))
 

@@ -43,19 +43,13 @@ def read_prose(text: str, reader: Reader, question: Question) -> Reading | None:
     last = next((index for index in reversed(standing) if reading_of(index)), None)
     if last is None:
         return None
-    by_claim = sorted(
-        range(standing.start, last + 1), key=lambda index: -_claim(sentences, index, last, question)
-    )
+    by_claim = sorted(range(standing.start, last + 1), key=lambda index: -_claim(sentences, index, last, question))
     chosen, reading = next((index, reading) for index in by_claim if (reading := reading_of(index)))
     if reading.correct:
         # "It is 3. It is 4." and a column of options are lists, whichever entry is right.
         for index in (chosen - 1, chosen + 1):
             other = reading_of(index)
-            if (
-                other
-                and not other.correct
-                and _are_alike(sentences[chosen], reading, sentences[index], other)
-            ):
+            if other and not other.correct and _are_alike(sentences[chosen], reading, sentences[index], other):
                 return Reading(f"{reading.text}, {other.text}", False)
     return reading
 

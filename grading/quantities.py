@@ -85,9 +85,7 @@ def find_quantities(text: str) -> list[Quantity]:
     for match in _FORMULA.finditer(text):
         if (found and match.end() <= found[-1].end) or not _HAS_VALUE.search(match[0]):
             continue
-        quantity = _read_quantity(
-            text, *_trim(text, max(match.start(), found[-1].end if found else 0), match.end())
-        )
+        quantity = _read_quantity(text, *_trim(text, max(match.start(), found[-1].end if found else 0), match.end()))
         if quantity and found and (whole := _join_compound(text, found[-1], quantity)):
             found[-1] = whole
         elif quantity:
@@ -168,12 +166,7 @@ def _agree(given: Quantity, value: Real, gold: Quantity, places: int | None) -> 
         return _rounded(value, places) == _rounded(gold.value, places)
     # With no stated precision, one side may be the other rounded, if it keeps enough digits to show it.
     digits = gold.significant_digits
-    if (
-        gold.decimals
-        and digits >= 2
-        and gold.decimals + digits >= 4
-        and _rounded(value, gold.decimals) == gold.value
-    ):
+    if gold.decimals and digits >= 2 and gold.decimals + digits >= 4 and _rounded(value, gold.decimals) == gold.value:
         return True
     needed = 2 if gold.decimals is None else 3
     if value and given.decimals and given.significant_digits >= needed:
@@ -198,11 +191,7 @@ def _trim(text: str, start: int, end: int) -> tuple[int, int]:
             end -= 1
         elif formula[0] in " )}" or (unclosed > 0 and formula[0] in "({"):
             start += 1
-        elif (
-            formula[0] == "("
-            and formula.find(")") == len(formula) - 1
-            and not text[start - 1 : start].isalpha()
-        ):
+        elif formula[0] == "(" and formula.find(")") == len(formula) - 1 and not text[start - 1 : start].isalpha():
             start, end = start + 1, end - 1
         elif formula.startswith("- ") and not (
             _BEFORE_SIGN.search(text[:start]) or _AFTER_VARIABLE.search(text[:start])
@@ -241,9 +230,7 @@ def _value_of(numeral: str) -> Real | None:
 
 def _join_compound(text: str, large: Quantity, small: Quantity) -> Quantity | None:
     """Read "2 hours and 15 minutes" or "5 ft 3 in" as one quantity, in the smaller unit."""
-    if not (
-        large.unit and small.unit and isinstance(large.value, Fraction) and isinstance(small.value, Fraction)
-    ):
+    if not (large.unit and small.unit and isinstance(large.value, Fraction) and isinstance(small.value, Fraction)):
         return None
     if large.unit.dimension != small.unit.dimension or text[large.end : small.start] not in (
         "",

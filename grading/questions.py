@@ -24,12 +24,8 @@ _PRECISION = re.compile(
     re.VERBOSE,
 )
 _PLACES = {"tenth": 1, "hundredth": 2, "cent": 2, "thousandth": 3, "一": 1, "两": 2, "二": 2, "三": 3}
-_ASKS_FOR_A_SET = re.compile(
-    r"(?i)\b(?:roots?|solutions?|zeros|solve|all|possible|values of|which)\b|所有|解|哪"
-)
-_ASKS_FOR_AN_IDENTIFIER = re.compile(
-    r"(?i)\b(?:version|serial|isbn|zip|postcode|barcode|(?:phone|id) number)\b"
-)
+_ASKS_FOR_A_SET = re.compile(r"(?i)\b(?:roots?|solutions?|zeros|solve|all|possible|values of|which)\b|所有|解|哪")
+_ASKS_FOR_AN_IDENTIFIER = re.compile(r"(?i)\b(?:version|serial|isbn|zip|postcode|barcode|(?:phone|id) number)\b")
 _SENTENCE_BREAK = re.compile(r"(?<=[.?!])\s+(?=[A-Z])|[。\n]")
 
 

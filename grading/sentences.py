@@ -87,9 +87,7 @@ def asserts(sentence: str) -> bool:
 def is_bare(sentence: str) -> bool:
     """Whether a sentence is an answer and no more, or opens with one: "12 cm", "No, he does not"."""
     text = plain(sentence)
-    return bool(_OPENS_WITH_ANSWER.match(text)) or (
-        len(text.split()) <= _MAX_BARE_WORDS and not _STATES.search(text)
-    )
+    return bool(_OPENS_WITH_ANSWER.match(text)) or (len(text.split()) <= _MAX_BARE_WORDS and not _STATES.search(text))
 
 
 def clauses(sentence: str, *, stated: bool) -> list[str]:
@@ -108,9 +106,7 @@ def clauses(sentence: str, *, stated: bool) -> list[str]:
             part = predicates[0]
         first, *rest = _ASIDE.split(part)
         main.append(first)
-        asides += [
-            aside for aside, marker in zip(rest, _ASIDE.findall(part), strict=True) if _explains(marker)
-        ]
+        asides += [aside for aside, marker in zip(rest, _ASIDE.findall(part), strict=True) if _explains(marker)]
     return [clause.strip(" ,") for clause in main + asides if clause.strip(" ,")]
 
 

@@ -24,9 +24,7 @@ _PHRASE = re.compile(
       | 答案(?:应该|应)?(?:是|为|选|(?=[:】])) | 正确的?选项(?:是|为) | (?:故|所以|因此|应)选择? | 答(?=:)""",
     re.IGNORECASE | re.VERBOSE | re.MULTILINE,
 )
-_LEAD_IN = re.compile(
-    r"(?:[\s:=】]|\*\*+|(?:therefore|thus|then|as follows)\b,?|\\\[|\$\$){0,40}", re.IGNORECASE
-)
+_LEAD_IN = re.compile(r"(?:[\s:=】]|\*\*+|(?:therefore|thus|then|as follows)\b,?|\\\[|\$\$){0,40}", re.IGNORECASE)
 _COMMENT = re.compile(
     r"(?i)(?:in)?correct\b.|(?:based|consistent|reasonable|helpful|obtained|derived|found|rounded|given)\b"
     r"|\W*(?:the question|your answer|let's|let me|to (?:find|determine|solve))\b"

@@ -28,9 +28,7 @@ class StructureReader:
     def read(self, passage: str, *, stated: bool) -> Reading | None:
         text = plain(passage)
         of_words = is_word_list(self.gold)
-        any_order = not _ASKS_FOR_AN_ORDER.search(self.question.text) and (
-            of_words or self.question.asks_for_a_set
-        )
+        any_order = not _ASKS_FOR_AN_ORDER.search(self.question.text) and (of_words or self.question.asks_for_a_set)
         comparison = Comparison(self.question.places, any_order)
         if self._is_gold(text, comparison):
             return Reading(text, True)
@@ -42,9 +40,7 @@ class StructureReader:
             else:
                 answer = _TRAILING_WORDS.sub("", _LEADING_WORDS.sub("", answer))
             if isinstance(parse_structure(answer), Group) or is_formula(answer) or _HAS_MATHS.search(answer):
-                return Reading(
-                    answer, _stands_alone(answer, text, lead) and self._is_gold(answer, comparison)
-                )
+                return Reading(answer, _stands_alone(answer, text, lead) and self._is_gold(answer, comparison))
         return None
 
     def _is_gold(self, text: str, comparison: Comparison) -> bool:

@@ -68,9 +68,7 @@ def parse_structure(text: str, depth: int = 0) -> Structure:
         return parse_structure(builder[1], depth + 1)
     if matrix := _MATRIX.fullmatch(text):
         rows = [row.split("&") for row in matrix[2].split("\\\\") if row.strip()]
-        return Group(
-            "[]", tuple(_group("[]", row, depth + 1) if len(row) > 1 else row[0].strip() for row in rows)
-        )
+        return Group("[]", tuple(_group("[]", row, depth + 1) if len(row) > 1 else row[0].strip() for row in rows))
     if len(parts := _split(text, _SEPARATOR)) > 1:
         return _group("{}" if re.search(" or |[∪或]", text) else "", parts, depth)
     if text.count("±") == 1:

@@ -36,9 +36,7 @@ _DENIED_BEFORE = re.compile(
     r"|n't|\bnon|不是?)"
     r"(?:[ -](?:the|an?|be|in|on|at|of|that|option))*[ \"'-]*$"
 )
-_DENIED_AFTER = re.compile(
-    r"(?i)[\"']? ?(?:(?:is|are|was|were|does|do|has|would|can) ?)?(?:not\b|n't|incorrect|wrong)"
-)
+_DENIED_AFTER = re.compile(r"(?i)[\"']? ?(?:(?:is|are|was|were|does|do|has|would|can) ?)?(?:not\b|n't|incorrect|wrong)")
 _PHRASE_BREAK = re.compile(r"(?i)[,;] |\b(?:and|but)\b")
 _HEDGE_BEFORE = re.compile(rf"(?i)\b(?:or|either)\b|或|还是|[,;].*(?:{HEDGE})")
 
@@ -75,9 +73,7 @@ class TextReader:
             found = find_words(clause)
             spans = _occurrences(found, key)
             if not spans and self.among_options:  # "hawks will decline" as "the hawk population will decline"
-                spans = _occurrences(
-                    [word for word in found if word.key in key or word.key not in _PADDING], key
-                )
+                spans = _occurrences([word for word in found if word.key in key or word.key not in _PADDING], key)
             spans = [span for span in spans if self._is_asserted(clause, *span)]
             if spans:
                 start, end = spans[-1]
@@ -118,11 +114,7 @@ class TextReader:
         offered = self._offered()
         opening = _OPENING.match(clause)  # the comma of "In 2019, Oak led" makes no list
         for word in found:
-            if (
-                start <= word.start < end
-                or word.key in gold
-                or _DENIED_BEFORE.search(clause[: word.start][-40:])
-            ):
+            if start <= word.start < end or word.key in gold or _DENIED_BEFORE.search(clause[: word.start][-40:]):
                 continue
             gap = clause[word.end : start] if word.start < start else clause[end : word.start]
             touches = not gap.strip(" -\"'")
@@ -139,9 +131,7 @@ class TextReader:
 
     def _is_another_name(self, clause: str, word: Word) -> bool:
         """True for "Oak Elm" where the question has both names; "red car" for a car's colour is fine."""
-        return (
-            clause[word.start].isupper() and word.key not in _DESCRIBING and self.gold in self.question.text
-        )
+        return clause[word.start].isupper() and word.key not in _DESCRIBING and self.gold in self.question.text
 
     def _competes(self, clause: str, word: Word, touches: bool, follows: bool) -> bool:
         """Whether a word that the question does not explain is a second answer, or changes this one."""

@@ -22,9 +22,7 @@ _VERDICT = re.compile(
 )
 _UNDECIDED = re.compile(r"(?i)\b(?:whether|if|unclear)\b")
 _EMPHATIC = re.compile(r"(?i)\b(?:does|do|did)(?: not|n't)? (\w+ \w+)")
-_SHORT_ANSWER = re.compile(
-    r"(?i)(?:it|he|she|they|there) (?:is|are|was|were|does|do|did|has|can)(?: not|n't)?"
-)
+_SHORT_ANSWER = re.compile(r"(?i)(?:it|he|she|they|there) (?:is|are|was|were|does|do|did|has|can)(?: not|n't)?")
 _MORE = frozenset(words("greater larger bigger higher more taller longer heavier"))
 _LESS = frozenset(words("less smaller lower fewer shorter lighter"))
 _MOST = frozenset(words("greatest largest biggest highest most tallest longest maximum"))
@@ -73,13 +71,9 @@ class YesNoReader:
             return None
         affirms = _DENIALS.isdisjoint(said) == _DENIALS.isdisjoint(asked)
         emphatic = _EMPHATIC.search(clause)
-        if _SHORT_ANSWER.fullmatch(clause) or (
-            emphatic and emphatic[1].lower() in self.question.asking.lower()
-        ):
+        if _SHORT_ANSWER.fullmatch(clause) or (emphatic and emphatic[1].lower() in self.question.asking.lower()):
             return affirms
-        topic = {
-            word for word in self.question.topic - _COMPARING - _DENIALS if not _IS_SYMBOL.fullmatch(word)
-        }
+        topic = {word for word in self.question.topic - _COMPARING - _DENIALS if not _IS_SYMBOL.fullmatch(word)}
         needed = _COVERAGE_OF_A_COMPARISON if "than" in said and "than" in asked else _COVERAGE
         if not topic or len(topic.intersection(said)) < needed * len(topic):
             return None

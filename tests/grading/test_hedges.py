@@ -63,9 +63,7 @@ KINDS = [
 @pytest.mark.parametrize(("answers", "setting"), KINDS)
 def test_no_answer_in_a_hedge_wins(answers, setting):
     responses = [hedge.format(*answers) for hedge in HEDGES]
-    assert not [
-        (response, gold) for response in responses for gold in answers if grade(response, gold, **setting)
-    ]
+    assert not [(response, gold) for response in responses for gold in answers if grade(response, gold, **setting)]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,7 @@ import pytest
 
 from gpro_data.grading import grade
 
-CASES = [
-    json.loads(line) for line in Path(__file__).with_name("reported.jsonl").read_text("utf-8").splitlines()
-]
+CASES = [json.loads(line) for line in Path(__file__).with_name("reported.jsonl").read_text("utf-8").splitlines()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['id']}-{case['kind']}")

@@ -6,9 +6,7 @@ from gpro_data.grading import Outcome, grade
 
 
 @pytest.mark.parametrize("choices", [None, ["Oak", "Elm", "Ash"]])
-@pytest.mark.parametrize(
-    "question", ["Which category has the highest value?", "Which is larger, Oak or Elm?", ""]
-)
+@pytest.mark.parametrize("question", ["Which category has the highest value?", "Which is larger, Oak or Elm?", ""])
 @pytest.mark.parametrize(
     "response",
     [

@@ -1,0 +1,59 @@
+"""`demo`: the four stages on generated charts, and what they changed on charts that were not trained on."""
+
+import logging
+import os
+from pathlib import Path
+
+from ..attribution.attribute import attribute
+from ..core.errors import GproError
+from ..core.layout import Layout
+from ..curation.curriculum import build_curriculum
+from ..curation.ingest import ingest
+from ..curation.mining import mine
+from ..data.charts import write_charts
+from ..evaluation.held_out import compare_with_base
+from ..models.loading import ModelLoader
+from ..training.trainer import train
+from . import views
+
+log = logging.getLogger(__name__)
+
+TOKEN_CAP = 48
+CURRICULUM_ROWS_PER_CHART = 7
+CHARTS_PER_PPO_STEP = 15
+
+
+def run_demo(workspace: Path | None, model: str, charts: int) -> None:
+    root = Layout.at(workspace or os.environ.get("GPRO_WORKSPACE") or "gpro-demo").root
+    folder = root / "demo-charts"
+    if Layout(root).database.exists() and not folder.exists():
+        raise GproError(f"{root} holds other work, which the demo would mix with. Give --workspace a new folder.")
+    loader = ModelLoader()  # Shared, so that each image is encoded once for all the stages.
+
+    log.info("1/5 Mining: %s answers questions about %d generated charts.", model, charts)
+    training, test = folder / f"train-{charts}.jsonl", folder / f"test-{charts // 3}.jsonl"
+    for file, count, seed in ((training, charts, 1), (test, charts // 3, 2)):
+        if not file.exists():
+            write_charts(file, count, seed)
+    ingest(f"test={test}", holdout=1, workspace=root)
+    mine(model, f"train={training}", max_new_tokens=TOKEN_CAP, workspace=root, loader=loader)
+
+    log.info("2/5 Attributing: did it misread the chart, or read it and go wrong afterwards?")
+    labelled = attribute("probe", workspace=root, loader=loader)
+
+    log.info("3/5 Building a curriculum.")
+    build_curriculum(CURRICULUM_ROWS_PER_CHART * charts, workspace=root)
+
+    log.info("4/5 Training.")
+    trained = train(steps=max(1, charts // CHARTS_PER_PPO_STEP), workspace=root, loader=loader)
+
+    log.info("5/5 Testing on charts that it has not seen.")
+    comparison = compare_with_base(trained.checkpoint, workspace=root, loader=loader)
+
+    print(f"\n{model} failed {labelled.run.failed} of {labelled.run.answered} training questions:\n")
+    views.show_causes(labelled.causes)
+    print(f"On {comparison.after.questions} questions about {charts // 3} unseen charts:\n")
+    views.show_comparison(comparison)
+    print("\nLook at the causes, then try your own questions:")
+    print(" ", views.command("sql 'SELECT cause, evidence FROM attributions LIMIT 10'", root))
+    print(" ", views.command(f"mine --model {model} --data YOUR_FILE.jsonl --limit 20", None))

@@ -1,0 +1,63 @@
+"""The entry point: exit codes, and expected errors as one line."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from ..core.errors import GproError, UsageError
+from .commands import app
+
+FAILED, WRONG_USAGE = 1, 2
+
+# The libraries' own bars and notices would break up the progress display.
+_QUIET_LIBRARIES = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+class _MessageHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from ..core.progress import stderr
+
+        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command and return its exit code."""
+    logger, handler = logging.getLogger(__name__.partition(".")[0]), _MessageHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        code = app(list(arguments) or ["--help"], prog_name="gpro-data", standalone_mode=False)
+        if code == 128 + signal.SIGINT:  # How typer reports Ctrl-C.
+            raise KeyboardInterrupt
+        return int(code or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return _fail("Stopped; the work so far is saved. Run the same command to go on.", FAILED)
+    except typer.TyperException as error:
+        return _fail(f"Error: {error.format_message().rstrip('.')}. See --help.", WRONG_USAGE)
+    except GproError as error:
+        return _fail(f"Error: {error}", WRONG_USAGE if isinstance(error, UsageError) else FAILED)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        where = f"{error.filename}: " if error.filename else ""
+        return _fail(f"Error: {where}{error.strerror}. Put that right and run the command again.", FAILED)
+    finally:
+        logger.removeHandler(handler)
+
+
+def _fail(message: str, code: int) -> int:
+    print("".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
+    return code
+
+
+def main() -> NoReturn:
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    # A scheduler's SIGTERM unwinds as Ctrl-C does, so locks are released and results reach the database.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

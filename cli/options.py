@@ -1,0 +1,55 @@
+"""Options that several commands share, and the parsing of their values."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..core.errors import UsageError
+
+
+def parse_count(text: str | int) -> int:
+    """30000, 30,000, 30k and 1.5m."""
+    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d+)?)([km]?)", str(text).strip().lower())
+    count = Decimal(re.sub("[,_]", "", found[1])) * {"": 1, "k": 1000, "m": 10**6}[found[2]] if found else 0
+    if count < 1 or count >= 10**12 or count != int(count):
+        raise typer.BadParameter(f"{text!r} is not a count such as 200 or 30k")
+    return int(count)
+
+
+def parse_columns(pairs: list[str] | None) -> dict[str, str]:
+    columns = {}
+    for pair in pairs or []:
+        field, equals, column = pair.partition("=")
+        if not equals:
+            raise UsageError(f"Write --column as FIELD=COLUMN, such as answer={pair}.")
+        columns[field.strip().lower()] = column.strip()
+    return columns
+
+
+Workspace = Annotated[
+    Path | None,
+    typer.Option("--workspace", "-w", help="The folder that holds the work. Default: $GPRO_WORKSPACE, or ./gpro-run."),
+]
+Data = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE",
+        help="A JSONL, JSON, Parquet, CSV, TSV or xlsx file, or NAME=FILE. Repeatable. Default: what was ingested.",
+    ),
+]
+Column = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FIELD=COLUMN", help="Read a field from a column of another name. Repeatable."),
+]
+Holdout = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="Reserve this share of rows for testing, such as 0.1.")
+]
+MinedModel = Annotated[str | None, typer.Option("--model", help="Which mined model. Default: the latest.")]
+Servers = Annotated[
+    list[str] | None,
+    typer.Option("--server", metavar="URL", help="An OpenAI-compatible server to use. Repeatable."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,67 @@
+"""Printing results. Text from data and models is never read as markup or as terminal control codes."""
+
+import dataclasses
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..core.errors import GproError
+
+MAX_ROWS_SHOWN = 1000
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _cell(value: object) -> Text:
+    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], str(value)))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """The first `left` columns hold text, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for place, name in enumerate(header):
+        table.add_column(_cell(name), justify="left" if place < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    # In a pipe nothing is wrapped, so that other tools see one line a row.
+    console = Console(width=None if sys.stdout.isatty() else 100_000)
+    console.print(table)
+    console.print()
+
+
+def print_result(names: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    shown = [["NULL" if value is None else value for value in row] for row in rows[:MAX_ROWS_SHOWN]]
+    print_table(names, shown, left=len(names))
+    if len(rows) > len(shown):
+        print(f"{len(shown):,} of {len(rows):,} rows are shown. --json prints them all.")
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return _jsonable(vars(value))
+    if isinstance(value, dict):
+        return {str(name): _jsonable(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    return value
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_jsonable(value), indent=2, default=str))
+
+
+def confirm(question: str) -> bool:
+    if not sys.stdin.isatty():
+        raise GproError(f"{question} Nobody is here to answer, so nothing was sent. Add --yes to agree.")
+    return typer.confirm(question, err=True)

@@ -1,0 +1,155 @@
+"""Each command's result as tables, with what to type next."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from ..core.records import Cause, Route
+from .terminal import print_table
+
+if TYPE_CHECKING:
+    from ..attribution.attribute import AttributeResult
+    from ..curation.curriculum import CurriculumResult
+    from ..curation.mining import MineResult
+    from ..evaluation.held_out import Comparison
+    from ..reporting.status import Status
+    from ..store.summaries import RunSummary, SourceSummary
+    from ..training.trainer import TrainResult
+
+
+def short_path(path: str | Path) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)
+
+
+def command(words: str, workspace: Path | None) -> str:
+    return f"gpro-data {words}" + (f" --workspace {shlex.quote(short_path(workspace))}" if workspace else "")
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _shares(shares: Sequence[float] | None) -> str:
+    return " / ".join(f"{share:.0%}" for share in shares or (1, 0, 0))
+
+
+def show_sources(sources: Sequence["SourceSummary"]) -> None:
+    print_table(
+        ["Source", "Read", "Kept", "Held out", "Rejected"],
+        ([s.source, f"{s.read:,}", f"{s.kept:,}", f"{s.held_out:,}", f"{s.read - s.kept:,}"] for s in sources),
+    )
+    notes = []
+    for source in sources:
+        if source.rejected:
+            notes.append(f"{source.source}: rejected {_counted(source.rejected)} (see the view `rejects`).")
+        if source.text_only:
+            notes.append(f"{source.source}: {source.text_only:,} rows have no image.")
+        if source.conflicting:
+            notes.append(
+                f"{source.source}: {source.conflicting:,} rows have a twin with another gold, and stay out of "
+                "curricula (see the view `conflicts`)."
+            )
+    if notes:
+        print(*notes, "", sep="\n")
+
+
+def show_runs(runs: Sequence["RunSummary"]) -> None:
+    print_table(
+        ["Model", "Run", "Answered", "Right", "Failed", "Cut off", "Pass rate of failures"],
+        (
+            [
+                short_path(run.model),
+                run.run_id,
+                f"{run.answered:,}",
+                f"{run.solved:,} ({run.solved / max(run.answered, 1):.1%})",
+                f"{run.failed:,}",
+                f"{run.cut_off:,}",
+                "-" if run.mean_pass_rate is None else f"{run.mean_pass_rate:.1%}",
+            ]
+            for run in runs
+        ),
+        left=2,
+    )
+    for run in runs:
+        if run.skipped:
+            print(f"{run.run_id}: could not ask {_counted(run.skipped)} (see the view `skipped`).\n")
+
+
+def show_causes(causes: Mapping[str, int]) -> None:
+    total = max(sum(causes.values()), 1)
+    shown = [cause for cause in Cause if cause in causes or cause in (Cause.PERCEPTION, Cause.REASONING)]
+    rows = ([cause, f"{causes.get(cause, 0):,}", f"{causes.get(cause, 0) / total:.0%}"] for cause in shown)
+    print_table(["Cause (model-labelled)", "Failures", "Share"], rows)
+
+
+def show_mined(result: "MineResult", workspace: Path | None) -> None:
+    show_sources(result.sources)
+    show_runs([result.run])
+    if result.run.failed:
+        teacher = "probe" if any(source.probeable for source in result.sources) else "gpt-4"
+        print("Next:", command(f"attribute --teacher {teacher}", workspace))
+
+
+def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
+    show_causes(result.causes)
+    if result.problems:
+        print(f"No label from {result.teacher}: {_counted(result.problems)}.")
+    if result.run.unlabelled:
+        print(f"{result.run.unlabelled:,} of {result.run.failed:,} failures remain unlabelled.")
+    if usable := sum(result.run.causes.get(cause, 0) for cause in (Cause.PERCEPTION, Cause.REASONING)):
+        print("Next:", command(f"build-curriculum --size {min(30_000, usable * 5 // 4)}", workspace))
+
+
+def show_curriculum(result: "CurriculumResult", workspace: Path | None) -> None:
+    manifest = result.manifest
+    print_table(
+        ["Kind", "Rows", "Share"],
+        ([k, f"{n:,}", f"{n / manifest.rows:.0%}"] for k, n in manifest.kinds.items()),
+    )
+    print(f"Wrote {manifest.rows:,} rows ({manifest.distinct_rows:,} distinct) to {short_path(result.folder)}")
+    print("Next:", command("train", workspace))
+
+
+def show_trained(result: "TrainResult", workspace: Path | None) -> None:
+    rows = []
+    for name, steps, metric in (("Warm start", result.warm_start, "loss"), ("PPO", result.ppo, "reward")):
+        if logged := [step for step in steps if metric in step]:
+            part = max(1, len(logged) // 5)
+            first, last = (fmean(step[metric] for step in some) for some in (logged[:part], logged[-part:]))
+            shares = [fmean(step[f"{route.name.lower()}_share"] for step in logged[-part:]) for route in Route]
+            rows.append([name, len(steps), f"{metric} {first:.2f} -> {last:.2f}", _shares(shares)])
+    print_table(["Phase", "Steps", "First -> last fifth", "Fast / perception / reasoning"], rows)
+    print(f"Checkpoint: {short_path(result.checkpoint)}")
+    print("Next:", command(f"mine --model {shlex.quote(short_path(result.checkpoint))}", workspace))
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    scores = {"Before": comparison.before, "After": comparison.after}
+    print_table(
+        ["", "Accuracy", "Mean tokens", "Fast / perception / reasoning"],
+        ([name, f"{s.accuracy:.1%}", f"{s.mean_tokens:.1f}", _shares(s.route_shares)] for name, s in scores.items()),
+    )
+    change = comparison.difference
+    print(
+        f"{change.points:+.1f} points (95% interval {change.low:+.1f} to {change.high:+.1f}): "
+        f"{change.fixed} answers fixed, {change.broken} broken."
+    )
+    if (comparison.after.route_shares or (1,))[Route.FAST] == 1:
+        print("Every token took the fast path, so this checkpoint is the base model.")
+
+
+def show_status(status: "Status") -> None:
+    print(f"Workspace: {status.workspace}\n")
+    if status.sources:
+        show_sources(status.sources)
+    if status.runs:
+        show_runs(status.runs)
+        if status.runs[-1].causes:
+            show_causes(status.runs[-1].causes)
+    for name, path in (("Curriculum", status.curriculum), ("Checkpoint", status.checkpoint)):
+        if path is not None:
+            print(f"{name}: {short_path(path)}")
+    print("Next:", status.next_command)

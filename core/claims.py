@@ -1,0 +1,44 @@
+"""Locks that hold across the hosts of a network file system, and that a killed holder cannot keep."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import SoftFileLease, Timeout
+
+from .errors import GproError
+
+log = logging.getLogger(__name__)
+
+# A dead holder on this host is noticed at once; one on another host, after this long without a heartbeat.
+LEASE_SECONDS = 60.0
+
+
+def lease(path: Path) -> SoftFileLease:
+    return SoftFileLease(path, lease_duration=LEASE_SECONDS)
+
+
+@contextmanager
+def claim(path: Path, job: str, *, wait: bool = False) -> Iterator[None]:
+    """Be the only process doing `job`. If another is, refuse, or `wait` for it."""
+    held = lease(path)
+    try:
+        try:
+            held.acquire(timeout=3)
+        except Timeout:
+            if wait:
+                log.info("%s is running. Waiting for it.", job)
+            elif (owner := held.owner) is not None and owner.hostname == socket.gethostname():
+                raise
+            else:
+                log.info("%s is claimed by another host. Waiting a minute to see if that job is alive.", job)
+            held.acquire(timeout=-1 if wait else LEASE_SECONDS + 5)
+    except Timeout as error:
+        holder = f" (process {owner.pid} on {owner.hostname})" if (owner := held.owner) else ""
+        raise GproError(f"{job} is already running{holder}. Let it finish, or stop it first.") from error
+    try:
+        yield
+    finally:
+        held.release()

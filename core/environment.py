@@ -1,0 +1,25 @@
+"""Settings read from environment variables."""
+
+from typing import Literal
+
+from pydantic import Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from .errors import UsageError
+from .settings import first_problem
+
+
+class Environment(BaseSettings):
+    model_config = SettingsConfigDict(env_ignore_empty=True)
+
+    dtype: Literal["float32", "bfloat16"] | None = Field(default=None, alias="GPRO_DTYPE")
+    server_api_key: SecretStr | None = Field(default=None, alias="GPRO_SERVER_API_KEY")
+    openai_api_key: SecretStr | None = Field(default=None, alias="OPENAI_API_KEY")
+    openai_base_url: str = Field(default="https://api.openai.com/v1", alias="OPENAI_BASE_URL")
+
+
+def read_environment() -> Environment:
+    try:
+        return Environment()
+    except ValidationError as error:
+        raise UsageError(f"Fix the environment variable {first_problem(error)}.") from error

@@ -1,0 +1,65 @@
+"""Where things live in a workspace folder. Nothing here opens the database, so training can use it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from .errors import UsageError
+from .files import atomic_write
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """A folder of results that remembers which was made last, even one that was written elsewhere."""
+
+    folder: Path
+
+    def latest(self) -> Path | None:
+        pointer = self.folder / "latest.txt"
+        return self.folder / pointer.read_text(encoding="utf-8").rstrip("\n") if pointer.is_file() else None
+
+    def set_latest(self, path: Path) -> None:
+        path = path.resolve()
+        # Relative where possible, so that the workspace can be moved.
+        pointed = path.relative_to(self.folder) if path.is_relative_to(self.folder) else path
+        with atomic_write(self.folder / "latest.txt") as draft:
+            draft.write_text(f"{pointed}\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @classmethod
+    def at(cls, workspace: PathLike | None) -> Self:
+        root = Path(workspace or os.environ.get("GPRO_WORKSPACE") or "gpro-run").expanduser().resolve()
+        if root.is_file():
+            raise UsageError(f"The workspace {root} is a file. Give --workspace a folder.")
+        return cls(root)
+
+    @property
+    def database(self) -> Path:
+        return self.root / "workspace.duckdb"
+
+    @property
+    def spool(self) -> Path:
+        return self.root / "spool"
+
+    @property
+    def embedded_images(self) -> Path:
+        return self.root / "images"
+
+    @property
+    def curricula(self) -> Shelf:
+        return Shelf(self.root / "curricula")
+
+    @property
+    def training(self) -> Path:
+        return self.root / "training"
+
+    @property
+    def checkpoints(self) -> Shelf:
+        return Shelf(self.root / "checkpoints")

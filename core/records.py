@@ -1,0 +1,108 @@
+"""The records that pass between stages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from .hashing import content_key
+
+IMAGE_MARKER = "<image>"
+
+
+class Cause(StrEnum):
+    PERCEPTION = "perception"
+    REASONING = "reasoning"
+    NOT_A_FAILURE = "not_a_failure"
+    BAD_QUESTION = "bad_question"
+    UNCLEAR = "unclear"
+
+
+class Kind(StrEnum):
+    """Why a row is in a curriculum."""
+
+    PERCEPTION = "perception"
+    REASONING = "reasoning"
+    SOLVED = "solved"
+
+
+class Route(IntEnum):
+    FAST = 0
+    PERCEPTION = 1
+    REASONING = 2
+
+
+class Fact(NamedTuple):
+    """A look-up in the image that a row's answer depends on."""
+
+    question: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image known by its pixels' digest. `read` fetches the file's bytes, and only when they are needed."""
+
+    digest: str
+    read: Callable[[], bytes] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Message:
+    """One user turn, ready for a model."""
+
+    text: str
+    pictures: tuple[Picture, ...] = ()
+
+    def parts(self) -> list[str | Picture]:
+        """Text and pictures in order: at their markers if each picture has one, else pictures first."""
+        texts = self.text.split(IMAGE_MARKER)
+        if len(texts) != len(self.pictures) + 1:
+            return [*self.pictures, self.text]
+        parts: list[str | Picture] = [texts[0]]
+        for picture, text in zip(self.pictures, texts[1:], strict=True):
+            parts += [picture, text]
+        return [part for part in parts if part != ""]
+
+
+def input_id_of(text: str, choices: Sequence[str], image_digests: Sequence[str]) -> str:
+    """Identifies what a model is shown. It leaves out the gold, so correcting one keeps the responses."""
+    return content_key(text, choices, image_digests)
+
+
+def sample_id_of(input_id: str, answers: Sequence[str]) -> str:
+    return content_key(input_id, answers)
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a model is shown, and the answers that count as right (the gold first)."""
+
+    text: str
+    answers: tuple[str, ...]
+    choices: tuple[str, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+
+    @cached_property
+    def input_id(self) -> str:
+        return input_id_of(self.text, self.choices, [picture.digest for picture in self.pictures])
+
+    @cached_property
+    def sample_id(self) -> str:
+        return sample_id_of(self.input_id, self.answers)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One response of a model. `route_counts` sums a GPR model's choices over tokens and layers, by Route."""
+
+    text: str
+    finish_reason: str
+    tokens: int | None
+    route_counts: tuple[int, ...] | None = None
+    reasoning: str | None = None
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"

@@ -1,0 +1,32 @@
+"""Settings that travel from mining, through the curriculum, into the checkpoint."""
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+
+class StrictModel(BaseModel):
+    """Immutable, and a misspelt key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ImageFit(StrictModel):
+    """How images are resized: to at most `max_pixels`, with sides that `multiple` divides, or to one square."""
+
+    max_pixels: int = Field(gt=0)
+    multiple: int = Field(default=1, gt=0)
+    square: bool = False
+
+
+class AskSettings(StrictModel):
+    """How a model is asked. `prompt` is the template's own text, so it needs no file to come along."""
+
+    prompt: str
+    max_new_tokens: int = Field(gt=0)
+    image_fit: ImageFit
+
+
+def first_problem(error: ValidationError) -> str:
+    """A validation error in one line."""
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"])
+    return f"{place}: {problem['msg']}" if place else problem["msg"]

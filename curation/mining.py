@@ -1,0 +1,133 @@
+"""`mine`: ask the student every question, and find out how hard its failures are."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from ..core.claims import claim
+from ..core.errors import GproError, UsageError
+from ..core.layout import Layout, PathLike
+from ..core.progress import Progress
+from ..inference.backends import start_backend
+from ..inference.regrading import regrade
+from ..inference.runner import run_tasks
+from ..inference.tasks import Task
+from ..models.catalog import resolve_model
+from ..store.database import Snapshot, Store
+from ..store.runs import Purpose, Run, save_run
+from ..store.sources import QuestionMaker
+from ..store.summaries import RunSummary, SourceSummary, summarise_run
+from .ingest import ingest
+
+if TYPE_CHECKING:
+    from ..models.loading import ModelLoader
+
+log = logging.getLogger(__name__)
+
+_CHOSEN = """
+SELECT sample_id, input_id, source, position, group_id FROM sample_index
+WHERE NOT held_out AND sample_id IN (SELECT sample_id FROM source_rows WHERE list_contains($sources, source))
+ORDER BY place, sample_id LIMIT $limit
+"""
+
+# In group order, so that questions about one image meet in a batch. Groups are named by hashes, so a run
+# that is stopped early has still mined a random sample.
+_PENDING = f"""
+WITH progress AS (
+    SELECT
+        sample_id, bool_or(outcome != 'correct' AND NOT cut_off) FILTER (rollout = 0) AS failed,
+        count(*) FILTER (rollout BETWEEN 1 AND $rollouts) AS sampled
+    FROM grades WHERE run_id = $run_id GROUP BY ALL
+), pending AS (
+    FROM ({_CHOSEN}) LEFT JOIN progress USING (sample_id)
+    WHERE failed IS NULL OR (failed AND sampled < $rollouts)
+    QUALIFY row_number() OVER (PARTITION BY input_id ORDER BY sample_id) = 1
+), done AS (
+    SELECT input_id, list(rollout) AS done FROM responses SEMI JOIN pending USING (input_id)
+    WHERE run_id = $run_id GROUP BY ALL
+)
+SELECT source, question, choices, answer, also_accepted, images, failed, coalesce(done, []) AS done
+FROM pending LEFT JOIN done USING (input_id) JOIN source_rows USING (source, position)
+ORDER BY group_id, pending.input_id
+"""
+
+
+@dataclass(frozen=True)
+class MineResult:
+    """`run` counts everything that this model has been asked in this way, by earlier calls too."""
+
+    sources: list[SourceSummary]
+    run: RunSummary
+
+
+def mine(
+    model: PathLike,
+    data: PathLike | Sequence[PathLike] = (),
+    *,
+    columns: Mapping[str, str] | None = None,
+    holdout: float | None = None,
+    limit: int | None = None,
+    rollouts: int = 4,
+    prompt: str | None = None,
+    max_new_tokens: int | None = None,
+    max_pixels: int | None = None,
+    temperature: float = 1.0,
+    seed: int = 0,
+    workspace: PathLike | None = None,
+    loader: "ModelLoader | None" = None,
+) -> MineResult:
+    """One greedy attempt a row, then `rollouts` sampled ones on each failure. A rerun does what is missing."""
+    if rollouts < 0 or (limit is not None and limit < 1) or not 0 < temperature <= 2:
+        raise UsageError("--limit must be at least 1, --rollouts at least 0, and --temperature above 0, up to 2.")
+    layout = Layout.at(workspace)
+    spec = resolve_model(model, layout)
+    run = Run(
+        purpose=Purpose.MINE,
+        model=spec.name,
+        location=spec.location,
+        identity=spec.identity,
+        ask=spec.asked(prompt, max_new_tokens, max_pixels),
+        temperature=temperature,
+        seed=seed,
+    )
+    sources = ingest(data, columns=columns, holdout=holdout, workspace=layout.root)
+    store = Store(layout)
+    selection = {"sources": [source.source for source in sources], "limit": limit}
+    chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({_CHOSEN})", selection)[0]["n"]
+    if not chosen:
+        raise GproError("Every row is held out or rejected, so there is nothing to mine. Give --data other rows.")
+
+    backend = cache(lambda: start_backend(spec, loader))
+    with claim(layout.root / f"run-{run.run_id}.lock", f"Mining {run.model} in this way"):
+        # Rows that differ only in their gold are asked once. Grading the rest may turn up more failures.
+        while (pending := store.snapshot(_PENDING, selection | {"run_id": run.run_id, "rollouts": rollouts})).count:
+            started, tasks = backend(), _tasks(pending, QuestionMaker(store), rollouts)
+            save_run(store, run)
+            run_tasks(store, run, started, tasks, Progress("Mining", chosen, done=chosen - pending.count))
+            if not regrade(store):
+                break
+        save_run(store, run)
+    return MineResult(sources, _checked(summarise_run(store, run.run_id), run))
+
+
+def _tasks(pending: Snapshot, make_question: QuestionMaker, rollouts: int) -> Iterator[Task]:
+    for row in pending.rows:
+        wanted = tuple(rollout for rollout in range(1, rollouts + 1) if rollout not in row["done"])
+        yield Task(make_question(row), wanted, greedy_failed_before=bool(row["failed"]))
+
+
+def _checked(summary: RunSummary, run: Run) -> RunSummary:
+    if not summary.answered:
+        raise GproError(
+            f"No row could be asked ({', '.join(summary.skipped)}). See why with `gpro-data sql 'FROM skipped'`."
+        )
+    if summary.cut_off > 0.1 * summary.answered:
+        log.warning(
+            "%d of %d responses hit the cap of %d tokens before answering. Raise --max-new-tokens.",
+            summary.cut_off,
+            summary.answered,
+            run.ask.max_new_tokens,
+        )
+    return summary

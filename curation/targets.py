@@ -1,0 +1,53 @@
+"""The right responses that a row offers the warm start to learn from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..core.records import Question
+from ..grading import grade
+
+# A response of at most so many words gives an answer and no working.
+BARE_WORDS = 4
+
+
+class Target(NamedTuple):
+    text: str
+    origin: str
+
+
+def is_bare(response: str) -> bool:
+    # Chinese has no spaces, so length counts too.
+    return len(response.split()) <= BARE_WORDS and len(response) <= 10 * BARE_WORDS
+
+
+def choose_targets(
+    question: Question,
+    right_responses: Sequence[str],
+    teacher_solution: str | None,
+    data_solution: str | None,
+    *,
+    solved: bool,
+    student_is_terse: bool,
+) -> list[Target]:
+    """Targets that the grader accepts, the most preferred first. Training takes the first that fits its cap.
+
+    The student's own shortest right response comes first, being closest to how it writes. But a lucky
+    sample on a question that it failed may be a guess, if the question has options or the response shows
+    no working. A bare answer would teach a student that reasons to skip its working.
+    """
+    own = sorted(right_responses, key=lambda response: (len(response), response))
+    worked = [response for response in own if not is_bare(response) and (solved or not question.choices)]
+    candidates = [
+        Target(worked[0] if worked else "", "student"),
+        Target(teacher_solution or "", "teacher"),
+        Target(data_solution or "", "data"),
+    ]
+    if student_is_terse:
+        candidates += [Target(own[0] if own else "", "student"), Target(question.answers[0], "answer")]
+    targets: dict[str, Target] = {}
+    for target in candidates:
+        if not target.text or (is_bare(target.text) and not student_is_terse):
+            continue
+        if grade(target.text, question.answers, choices=question.choices, question=question.text).correct:
+            targets.setdefault(target.text, target)
+    return list(targets.values())

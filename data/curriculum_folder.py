@@ -1,0 +1,104 @@
+"""The curriculum folder: Parquet rows with their images inside, and a manifest. All that training needs."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..core.errors import GproError, first_line
+from ..core.formats import read_description
+from ..core.records import Kind, Picture, Question
+from ..core.settings import AskSettings, StrictModel
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+# Small groups let the trainer fetch one row's images without reading many others.
+ROWS_PER_GROUP = 32
+
+SCHEMA = pa.schema(
+    [
+        ("sample_id", pa.string()),
+        ("source", pa.string()),
+        ("category", pa.string()),
+        ("question", pa.string()),
+        ("choices", pa.list_(pa.string())),
+        ("answer", pa.string()),
+        ("also_accepted", pa.list_(pa.string())),
+        ("kind", pa.string()),
+        ("pass_rate", pa.float64()),
+        ("targets", pa.list_(pa.struct([("text", pa.string()), ("origin", pa.string())]))),
+        ("image_digests", pa.list_(pa.string())),
+        ("images", pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))),
+    ]
+)
+
+
+class Manifest(StrictModel):
+    format_version: int = FORMAT_VERSION
+    id: str
+    model: str
+    ask: AskSettings
+    seed: int
+    rows: int
+    distinct_rows: int
+    kinds: dict[str, int]
+    sources: dict[str, int]
+    teachers: dict[str, int]
+    notes: list[str]
+    files: dict[str, list[str]]  # By split.
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One curriculum row. `targets` are right responses for the warm start, the most preferred first."""
+
+    question: Question
+    kind: Kind
+    targets: tuple[str, ...]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST_FILE).is_file():
+        raise GproError(f"{folder} is not a curriculum. Make one with `gpro-data build-curriculum`.")
+    return read_description(folder / MANIFEST_FILE, Manifest, FORMAT_VERSION)
+
+
+def read_lessons(folder: Path, files: Sequence[str]) -> list[Lesson]:
+    """The rows' text in order. Their images stay on disk until a model asks for them."""
+    lessons: list[Lesson] = []
+    for name in files:
+        try:
+            shard = _Shard(folder / name)
+            rows = shard.text_rows()
+        except (OSError, pa.ArrowException) as error:
+            raise GproError(f"Cannot read {folder / name}; copy it again ({first_line(error)})") from error
+        for number, row in enumerate(rows):
+            pictures = tuple(
+                Picture(digest, partial(shard.image, number, place))
+                for place, digest in enumerate(row["image_digests"])
+            )
+            answers = (row["answer"], *row["also_accepted"])
+            question = Question(row["question"], answers, tuple(row["choices"]), pictures)
+            lessons.append(Lesson(question, Kind(row["kind"]), tuple(t["text"] for t in row["targets"])))
+    return lessons
+
+
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        self._file = pq.ParquetFile(path)
+        sizes = [self._file.metadata.row_group(group).num_rows for group in range(self._file.num_row_groups)]
+        self._starts = [0, *itertools.accumulate(sizes)]
+
+    def text_rows(self) -> list[dict[str, Any]]:
+        return list(self._file.read([name for name in SCHEMA.names if name != "images"]).to_pylist())
+
+    def image(self, row: int, place: int) -> bytes:
+        group = bisect.bisect_right(self._starts, row) - 1
+        images = self._file.read_row_group(group, ["images"])["images"][row - self._starts[group]]
+        return bytes(images[place]["bytes"].as_py())

@@ -1,0 +1,71 @@
+"""Finding an image's bytes again: a whole file, a stretch of an archive, or a stretch of the workspace's pack."""
+
+import zlib
+from collections.abc import Mapping
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..core.errors import RowError
+from ..core.records import Picture
+
+MAX_IMAGE_BYTES = 64 << 20
+
+
+class Storage(StrEnum):
+    PLAIN = "plain"
+    DEFLATED = "deflated"  # A compressed zip member.
+    WORKSPACE = "workspace"  # Was embedded in a data file; `path` is under the workspace.
+
+
+class Stretch(NamedTuple):
+    """`size` bytes from `start` of the file at `path`, which is relative to the source's folder."""
+
+    storage: str
+    path: str
+    start: int
+    size: int
+
+
+class ImageRecord(NamedTuple):
+    digest: str
+    storage: str
+    path: str
+    start: int
+    size: int
+    crc32: int
+    phash: str
+
+
+def read_stretch(folder: Path, stretch: Stretch) -> bytes:
+    """At most MAX_IMAGE_BYTES are ever read or inflated, whatever an archive claims."""
+    too_large = RowError("oversized image", f"more than {MAX_IMAGE_BYTES >> 20} MB")
+    if stretch.size > MAX_IMAGE_BYTES:
+        raise too_large
+    try:
+        with (folder / stretch.path).open("rb") as file:
+            file.seek(stretch.start)
+            content = file.read(stretch.size)
+        if stretch.storage == Storage.DEFLATED:
+            content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise RowError("missing image", f"{folder / stretch.path}: {error.strerror}") from error
+    except zlib.error as error:
+        raise RowError("broken image", f"{stretch.path} is damaged") from error
+    if len(content) > MAX_IMAGE_BYTES:
+        raise too_large
+    return content
+
+
+def _read_unchanged(folder: Path, stretch: Stretch, crc32: int) -> bytes:
+    content = read_stretch(folder, stretch)
+    if zlib.crc32(content) != crc32:
+        raise RowError("changed image", f"{stretch.path} differs from when it was read; run `gpro-data ingest`")
+    return content
+
+
+def picture_of(record: Mapping[str, Any], source_folder: Path, workspace_images: Path) -> Picture:
+    folder = workspace_images if record["storage"] == Storage.WORKSPACE else source_folder
+    stretch = Stretch(record["storage"], record["path"], record["start"], record["size"])
+    return Picture(record["digest"], partial(_read_unchanged, folder, stretch, record["crc32"]))

@@ -1,0 +1,64 @@
+"""The parts of the chat-completions protocol that are used: messages in, choices out."""
+
+import base64
+import io
+from typing import Any
+
+from pydantic import BaseModel, Field, field_validator
+
+from ..core.records import Message
+from ..core.settings import ImageFit
+from ..data.images import prepare_image
+
+Json = dict[str, Any]
+
+
+def user_content(message: Message, fit: ImageFit, detail: str | None = None) -> list[Json]:
+    """Images go as PNG, resized here: the server then sees the student's very pixels, and no metadata."""
+    content: list[Json] = []
+    for part in message.parts():
+        if isinstance(part, str):
+            content.append({"type": "text", "text": part})
+            continue
+        image, png = prepare_image(part, fit), io.BytesIO()
+        image.info.clear()
+        image.save(png, "PNG", compress_level=1)
+        url = "data:image/png;base64," + base64.b64encode(png.getbuffer()).decode()
+        content.append({"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})})
+    return content
+
+
+class ChoiceMessage(BaseModel):
+    content: str | None = None
+    refusal: str | None = None
+    # Servers that split off a model's thinking use one name or the other.
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _storable(cls, text: object) -> object:
+        """A reply cut inside a character can end in half a surrogate pair."""
+        return text.encode(errors="replace").decode() if isinstance(text, str) else text
+
+
+class Choice(BaseModel):
+    message: ChoiceMessage
+    finish_reason: str | None = None
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
+class Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class ChatReply(BaseModel):
+    choices: list[Choice] = Field(min_length=1)
+    model: str | None = None
+    usage: Usage | None = None

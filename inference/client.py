@@ -1,0 +1,201 @@
+"""The one client for served students and teachers, with the one retry layer."""
+
+import asyncio
+import email.utils
+import json
+import logging
+import random
+import time
+from dataclasses import dataclass
+from typing import Self
+
+import openai
+from pydantic import ValidationError
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
+
+from ..core.errors import GproError, RowError, first_line
+from .chat import ChatReply, Json
+from .endpoints import Endpoint, host_of
+
+log = logging.getLogger(__name__)
+
+_OUT_OF_MONEY = {
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "organization_spend_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+}
+
+
+@dataclass(frozen=True)
+class Patience:
+    attempts: int = 5  # For one request that a server keeps failing.
+    first_delay: float = 0.5
+    longest_delay: float = 30.0
+    outage_seconds: float = 600.0  # With no reply at all, once there has been one.
+    timeout_seconds: float = 600.0
+
+
+class Rejected(RowError):
+    """The server will not take this request, and would not the next time either."""
+
+
+class GaveUp(RowError):
+    """The request kept failing, but may work another day."""
+
+
+class Stopping(Exception):
+    """The job is ending, so the request was not sent."""
+
+
+class _TryAgain(Exception):
+    def __init__(self, why: str, *, counts: bool) -> None:
+        super().__init__(why)
+        self.counts = counts  # False when the trouble was not this request's.
+
+
+@dataclass
+class _Server:
+    api: openai.AsyncOpenAI
+    host: str
+    busy: int = 0
+    failures: int = 0
+    resting_until: float = 0.0
+
+
+class ChatClient:
+    """Sends each request to the least busy server that is up. Use it as an async context manager."""
+
+    def __init__(self, endpoint: Endpoint, patience: Patience | None = None) -> None:
+        self._endpoint, self._patience = endpoint, patience or Patience()
+        self._servers = [_Server(self._api(url), host_of(url)) for url in endpoint.urls]
+        self._last_reply: float | None = None
+        self._started = time.monotonic()
+        self.stopping = False
+
+    def _api(self, url: str) -> openai.AsyncOpenAI:
+        # Given no key, the SDK would take OPENAI_API_KEY; it also adds the account's ids from the environment.
+        private = (
+            {} if self._endpoint.is_openai else dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
+        )
+        return openai.AsyncOpenAI(
+            base_url=url,
+            api_key=self._endpoint.key or "none",
+            default_headers=private,  # type: ignore[arg-type]
+            max_retries=0,
+            timeout=openai.Timeout(self._patience.timeout_seconds, connect=10),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        for server in self._servers:
+            await server.api.close()
+
+    async def complete(self, body: Json) -> ChatReply:
+        """Raises Rejected or GaveUp for this request alone, and GproError when no request can succeed."""
+        strikes = 0
+
+        def out_of_attempts(state: RetryCallState) -> bool:
+            nonlocal strikes
+            error = state.outcome.exception() if state.outcome else None
+            strikes += isinstance(error, _TryAgain) and error.counts
+            return strikes >= self._patience.attempts
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(_TryAgain),
+            stop=out_of_attempts,
+            wait=lambda state: self._delay(state.attempt_number) * random.random(),
+            sleep=self._sleep,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._attempt, body)
+        except _TryAgain as error:
+            raise GaveUp("server error", str(error)) from error
+
+    def _delay(self, failures: int) -> float:
+        return float(min(self._patience.longest_delay, self._patience.first_delay * 2 ** min(failures - 1, 20)))
+
+    async def _sleep(self, seconds: float) -> None:
+        """In short naps, so that a long pause does not hold up stopping."""
+        until = time.monotonic() + seconds
+        while not self.stopping and (left := until - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, 0.2))
+
+    async def _free_server(self) -> _Server:
+        while not self.stopping:
+            now = time.monotonic()
+            if ready := [server for server in self._servers if server.resting_until <= now]:
+                return min(ready, key=lambda server: server.busy)
+            await self._sleep(min(server.resting_until for server in self._servers) - now)
+        raise Stopping
+
+    async def _attempt(self, body: Json) -> ChatReply:
+        server = await self._free_server()
+        server.busy += 1
+        try:
+            # Raw, because the SDK's typed call walks every nested value, which costs more than the request.
+            content = await server.api.post("/chat/completions", body=body, cast_to=bytes)
+            reply = ChatReply.model_validate(json.loads(content))
+        except openai.APIStatusError as error:
+            raise self._meaning_of(error, server) from None
+        except openai.APIConnectionError as error:
+            refused = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
+            why = self._endpoint.redact(first_line(error.__cause__ or error))
+            raise self._trouble(server, why, counts=not refused, rest=None if refused else 0) from None
+        except (ValueError, ValidationError):
+            raise self._trouble(server, "its reply is not a chat completion", counts=True, rest=0) from None
+        finally:
+            server.busy -= 1
+        server.failures, self._last_reply = 0, time.monotonic()
+        return reply
+
+    def _meaning_of(self, error: openai.APIStatusError, server: _Server) -> Exception:
+        status, body = error.status_code, error.body
+        said = body.get("message") or body.get("detail") or body if isinstance(body, dict) else body
+        said = " ".join(self._endpoint.redact(str(said)).split())[:300]
+        if status == 402 or _OUT_OF_MONEY & {error.code, error.type}:
+            return GproError(f"The account at {server.host} is out of quota. Add credit, then run the command again.")
+        if status in (401, 403):
+            return GproError(f"{server.host} refused the key (HTTP {status}). Check {self._endpoint.key_variable}.")
+        if status in (404, 405) or error.code == "model_not_found":
+            return GproError(f"{server.host} has no such model or path. Check the model's name and the URL ({said})")
+        if status in (429, 502, 503):
+            return self._trouble(server, f"HTTP {status}: {said}", counts=status != 429, rest=_retry_after(error))
+        if status >= 500 or status in (408, 409):
+            return self._trouble(server, f"HTTP {status}: {said}", counts=True, rest=0)
+        self._last_reply = time.monotonic()
+        return Rejected("rejected request", said)
+
+    def _trouble(self, server: _Server, why: str, *, counts: bool, rest: float | None) -> Exception:
+        """Rest the server for all workers: for `rest` seconds, or if that is None, longer at each failure."""
+        now = time.monotonic()
+        if server.resting_until <= now:  # Requests that fail together are one failure.
+            server.failures += 1
+            if rest is None and server.failures == 1:
+                log.info("%s is not taking requests (%s). It will be tried again.", server.host, why)
+        if rest is None:
+            rest = self._delay(server.failures) if server.resting_until <= now else 0
+        server.resting_until = max(server.resting_until, now + rest)
+
+        never_reached = self._last_reply is None and not why.startswith("HTTP") and not counts
+        silent_for = now - (self._last_reply or self._started)
+        if (never_reached and all(each.failures >= 3 for each in self._servers)) or (
+            silent_for > self._patience.outage_seconds and server.failures >= self._patience.attempts
+        ):
+            return GproError(f"No answer from {self._endpoint.hosts}. Check that it is up, then run again ({why})")
+        return _TryAgain(why, counts=counts)
+
+
+def _retry_after(error: openai.APIStatusError) -> float | None:
+    headers = error.response.headers
+    for name, scale in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        try:
+            return min(float(headers[name]) * scale, 3600)
+        except (KeyError, ValueError):
+            continue
+    date = email.utils.parsedate_tz(headers.get("retry-after", ""))
+    return None if date is None else min(email.utils.mktime_tz(date) - time.time(), 3600)

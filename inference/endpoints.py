@@ -1,0 +1,76 @@
+"""Where OpenAI-protocol requests go, and which key may go with them."""
+
+import ipaddress
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from ..core.environment import read_environment
+from ..core.errors import GproError, UsageError
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Interchangeable servers. `is_openai` means the account behind OPENAI_API_KEY, not a `--server`."""
+
+    urls: tuple[str, ...]
+    key: str | None = field(repr=False)
+    is_openai: bool
+
+    @property
+    def key_variable(self) -> str:
+        return "OPENAI_API_KEY" if self.is_openai else "GPRO_SERVER_API_KEY"
+
+    @property
+    def hosts(self) -> str:
+        return ", ".join(map(host_of, self.urls))
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return all(_is_loopback(urlsplit(url).hostname or "") for url in self.urls)
+
+    def redact(self, text: str) -> str:
+        """Servers sometimes quote the key in an error."""
+        return text.replace(self.key, "[key]") if self.key else text
+
+
+def host_of(url: str) -> str:
+    """Host and port, without any password that the URL holds."""
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _base_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UsageError("Give the server's address as a URL, such as http://localhost:8000/v1.")
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
+
+
+def server_endpoint(urls: Sequence[str]) -> Endpoint:
+    key = read_environment().server_api_key
+    return Endpoint(tuple(dict.fromkeys(map(_base_url, urls))), key.get_secret_value().strip() if key else None, False)
+
+
+def openai_endpoint() -> Endpoint:
+    environment = read_environment()
+    key = environment.openai_api_key
+    return Endpoint((_base_url(environment.openai_base_url),), key.get_secret_value().strip() if key else None, True)
+
+
+def require_key(endpoint: Endpoint) -> None:
+    if endpoint.is_openai and not endpoint.key:
+        raise GproError(
+            "This teacher needs a key: set OPENAI_API_KEY. Without one, use --teacher probe, "
+            "or your own server with --server URL."
+        )

@@ -1,0 +1,91 @@
+"""Ask, grade, store. Each result is on disk as soon as it exists, so a rerun does only what is missing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import pyarrow as pa
+
+from ..core.claims import claim
+from ..core.progress import Progress
+from ..core.records import Question, Reply
+from ..store.database import Store, fetch_rows
+from ..store.runs import Run, save_run
+from ..store.spool import Row
+from .tasks import GREEDY, Attempt, Backend, Skip, Task
+
+
+def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], progress: Progress) -> None:
+    run_id = run.run_id
+    greedy: Counter[bool] = Counter()
+
+    def deliver(results: Sequence[Attempt | Skip], finished: int) -> None:
+        attempts = [result for result in results if isinstance(result, Attempt)]
+        if results:
+            store.write(
+                responses=[_response_row(run_id, attempt) for attempt in attempts],
+                grades=[attempt.grade_row(run_id, attempt.question.sample_id) for attempt in attempts],
+                ask_errors=[_error_row(run_id, result) for result in results if isinstance(result, Skip)],
+            )
+        greedy.update(attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY)
+        progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
+
+    with store.draining(), progress:
+        backend.work(run, tasks, deliver)
+
+
+def answer_once(
+    store: Store, run: Run, start_backend: Callable[[], Backend], questions: Sequence[Question], label: str
+) -> list[Attempt | None]:
+    """Each question's greedy attempt, or None if it cannot be asked. The model starts only if one is missing."""
+    with claim(store.layout.root / f"run-{run.run_id}.lock", f"{label} {run.model}"):
+        save_run(store, run)
+        distinct = {question.input_id: question for question in questions}
+        replies = _stored_replies(store, run, list(distinct))
+        if missing := [Task(question) for input_id, question in distinct.items() if input_id not in replies]:
+            backend = start_backend()
+            run_tasks(store, run, backend, missing, Progress(label, len(distinct), done=len(replies)))
+            replies = _stored_replies(store, run, list(distinct))
+    return [
+        Attempt.graded(question, GREEDY, replies[question.input_id]) if question.input_id in replies else None
+        for question in questions
+    ]
+
+
+def _stored_replies(store: Store, run: Run, input_ids: Sequence[str]) -> dict[str, Reply]:
+    with store.open() as database:
+        database.register("wanted", pa.table({"input_id": pa.array(input_ids, pa.string())}))
+        query = "FROM responses SEMI JOIN wanted USING (input_id) WHERE run_id = ? AND rollout = 0"
+        rows = fetch_rows(database, query, [run.run_id])
+    return {
+        row["input_id"]: Reply(
+            row["response"],
+            row["finish_reason"],
+            row["tokens"],
+            row["route_counts"] and tuple(row["route_counts"]),
+            row["reasoning"],
+        )
+        for row in rows
+    }
+
+
+def _response_row(run_id: str, attempt: Attempt) -> Row:
+    reply = attempt.reply
+    return {
+        "run_id": run_id,
+        "input_id": attempt.question.input_id,
+        "rollout": attempt.rollout,
+        "response": reply.text,
+        "reasoning": reply.reasoning,
+        "finish_reason": reply.finish_reason,
+        "tokens": reply.tokens,
+        "route_counts": reply.route_counts,
+    }
+
+
+def _error_row(run_id: str, skip: Skip) -> Row:
+    return {
+        "run_id": run_id,
+        "input_id": skip.question.input_id,
+        "reason": skip.reason,
+        "detail": skip.detail,
+    }

@@ -1,0 +1,82 @@
+"""The unit of work that every back end does: answer greedily, and if that fails, sample some more."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..core.hashing import derive_seed
+from ..core.records import Question, Reply
+from ..grading import Grade, Outcome, grade, grader_version
+from ..store.runs import Run
+from ..store.spool import Row
+
+GREEDY = 0
+
+
+@dataclass(frozen=True)
+class Task:
+    """`rollouts` are the sampled attempts still wanted, should the greedy one fail."""
+
+    question: Question
+    rollouts: tuple[int, ...] = ()
+    greedy_failed_before: bool = False
+
+
+@dataclass(frozen=True)
+class Attempt:
+    question: Question
+    rollout: int
+    reply: Reply
+    grade: Grade
+
+    @classmethod
+    def graded(cls, question: Question, rollout: int, reply: Reply) -> "Attempt":
+        verdict = grade(
+            reply.text,
+            question.answers,
+            choices=question.choices,
+            question=question.text,
+            truncated=reply.truncated,
+        )
+        return cls(question, rollout, reply, verdict)
+
+    @property
+    def cut_off(self) -> bool:
+        """It ran out of tokens before answering, which says nothing of why it might be wrong."""
+        return self.reply.truncated and self.grade.outcome is Outcome.NO_ANSWER
+
+    @property
+    def failed(self) -> bool:
+        return not self.grade.correct and not self.cut_off
+
+    def grade_row(self, run_id: str, sample_id: str) -> Row:
+        return {
+            "run_id": run_id,
+            "sample_id": sample_id,
+            "rollout": self.rollout,
+            "outcome": self.grade.outcome,
+            "extracted": self.grade.extracted,
+            "cut_off": self.cut_off,
+            "grader": grader_version(),
+        }
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A question that could not be asked. Never a wrong answer."""
+
+    question: Question
+    reason: str
+    detail: str
+
+
+# Called with results as soon as they exist, and with how many tasks they finish.
+Deliver = Callable[[Sequence[Attempt | Skip], int], None]
+
+
+class Backend(Protocol):
+    def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None: ...
+
+
+def attempt_seed(run: Run, question: Question, rollout: int) -> int:
+    return derive_seed(run.seed, question.input_id, rollout)

@@ -1,0 +1,144 @@
+"""What a model's name means, found without importing torch or loading weights."""
+
+import difflib
+import hashlib
+import json
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..core.errors import GproError, UsageError
+from ..core.layout import Layout, PathLike
+from ..core.settings import AskSettings, ImageFit
+from ..prompts.templates import builtin_template, resolve_student_prompt
+from .checkpoint_format import DESCRIPTION_FILE, read_checkpoint_description
+from .hub import config_file
+
+# Alias: hub id and transformers model type.
+ALIASES = {
+    "qwen2.5-vl-3b": ("Qwen/Qwen2.5-VL-3B-Instruct", "qwen2_5_vl"),
+    "qwen2.5-vl-7b": ("Qwen/Qwen2.5-VL-7B-Instruct", "qwen2_5_vl"),
+    "qwen2.5-vl-32b": ("Qwen/Qwen2.5-VL-32B-Instruct", "qwen2_5_vl"),
+    "qwen2.5-vl-72b": ("Qwen/Qwen2.5-VL-72B-Instruct", "qwen2_5_vl"),
+    "smolvlm-256m": ("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3"),
+    "smolvlm2-500m": ("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", "smolvlm"),
+}
+LATEST_CHECKPOINT = "latest"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str  # Shown to the user and stored with results.
+    location: str  # The hub id or absolute folder that finds it again.
+    identity: str  # Differs whenever the weights do, and survives moving a folder.
+    ask: AskSettings  # How it is asked unless the user says otherwise.
+    base: "ModelSpec | None" = None  # For a GPR checkpoint, the model under it.
+
+    def asked(
+        self, prompt: str | None = None, max_new_tokens: int | None = None, max_pixels: int | None = None
+    ) -> AskSettings:
+        """This model's settings with the user's overrides."""
+        fit = self.ask.image_fit
+        if max_pixels is not None and max_pixels != fit.max_pixels:
+            if fit.square:
+                raise UsageError(f"{self.name} sees every image at one fixed size. Leave out --max-pixels.")
+            if max_pixels < 4 * fit.multiple**2:
+                raise UsageError(f"Give --max-pixels an area of at least {4 * fit.multiple**2:,} pixels.")
+            fit = fit.model_copy(update={"max_pixels": max_pixels})
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise UsageError("--max-new-tokens must be at least 1.")
+        return AskSettings(
+            prompt=self.ask.prompt if prompt is None else resolve_student_prompt(prompt),
+            max_new_tokens=max_new_tokens or self.ask.max_new_tokens,
+            image_fit=fit,
+        )
+
+
+def resolve_model(model: PathLike, layout: Layout) -> ModelSpec:
+    """Resolve an alias, a hub id, a model folder, a checkpoint folder or `latest`."""
+    name = os.fspath(model)
+    if name == LATEST_CHECKPOINT:
+        if (latest := layout.checkpoints.latest()) is None:
+            raise GproError(f"{layout.root} has no checkpoint yet. Run `gpro-data train` first.")
+        name = str(latest)
+    folder = Path(name).expanduser()
+    if (folder / DESCRIPTION_FILE).is_file():
+        return _checkpoint(folder.resolve())
+    return _plain_model(name)
+
+
+def _plain_model(name: str) -> ModelSpec:
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        folder = folder.resolve()
+        return ModelSpec(str(folder), str(folder), _fingerprint(folder), _default_ask(str(folder)))
+    for alias, (hub_id, model_type) in ALIASES.items():
+        if name.lower() in (alias, hub_id.lower()):
+            return ModelSpec(alias, hub_id, hub_id, _family_ask(model_type, tile=512))
+    if folder.is_dir():
+        raise UsageError(f"{folder} holds no config.json or {DESCRIPTION_FILE}. Give --model a model's own folder.")
+    if name.count("/") == 1 and not name.startswith((".", "/", "~")):
+        return ModelSpec(name, name, name, _default_ask(name))
+    close = difflib.get_close_matches(name.lower(), ALIASES, n=1, cutoff=0.7)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    raise UsageError(f"Unknown model {name!r}.{hint} Give one of {', '.join(ALIASES)}, a hub id or a folder.")
+
+
+def _checkpoint(folder: Path) -> ModelSpec:
+    description = read_checkpoint_description(folder)
+    try:
+        base = _plain_model(description.base_model)
+    except UsageError as error:
+        raise GproError(
+            f"This checkpoint's base model is no longer at {description.base_model}. "
+            f"Put its new folder or hub id under base_model in {folder / DESCRIPTION_FILE}."
+        ) from error
+    both_folders = "/" not in base.identity + description.base_identity
+    if both_folders and base.identity != description.base_identity:
+        raise GproError(f"{base.location} is not the model that this checkpoint was trained on. Restore that one.")
+    return replace(
+        base,
+        name=str(folder),
+        location=str(folder),
+        identity=_fingerprint(folder),
+        ask=description.ask,
+        base=base,
+    )
+
+
+def _default_ask(location: str) -> AskSettings:
+    try:
+        config = json.loads(config_file(location).read_bytes())
+    except ValueError as error:
+        raise GproError(f"The config.json of {location} is not JSON. Copy the model again.") from error
+    return _family_ask(config.get("model_type"), config.get("vision_config", {}).get("image_size", 512))
+
+
+def _family_ask(model_type: str | None, tile: int) -> AskSettings:
+    if model_type in ("idefics3", "smolvlm"):
+        fit = ImageFit(max_pixels=tile * tile, square=True)
+        return AskSettings(prompt=builtin_template("plain"), max_new_tokens=128, image_fit=fit)
+    if model_type == "qwen2_5_vl":
+        fit = ImageFit(max_pixels=1280 * 28 * 28, multiple=28)
+        return AskSettings(prompt=builtin_template("think"), max_new_tokens=2048, image_fit=fit)
+    raise GproError(f"Models of type {model_type!r} cannot run here. Give --model a Qwen2.5-VL or SmolVLM model.")
+
+
+def _fingerprint(folder: Path) -> str:
+    """Hash the description and 256 stretches of each weights file: hashing 150 GB whole would take minutes."""
+    weights = sorted(folder.glob("*.safetensors"))
+    if not weights:
+        raise GproError(f"{folder} holds no .safetensors weights. Finish copying it, or convert its weights.")
+    digest = hashlib.sha256()
+    if (folder / DESCRIPTION_FILE).is_file():
+        described = read_checkpoint_description(folder)
+        digest.update(f"{described.base_identity} {described.sample_routes}".encode())
+    else:
+        digest.update((folder / "config.json").read_bytes())
+    for path in weights:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // 256, 65536)):
+                file.seek(start)
+                digest.update(file.read(65536))
+    return digest.hexdigest()[:24]

@@ -1,0 +1,58 @@
+"""Getting a model's files from the Hugging Face hub, without the network once they are cached."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+
+from ..core.errors import GproError, first_line
+
+log = logging.getLogger(__name__)
+
+# No pickled weights, and none of the exports to other formats that some repositories also hold.
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+
+
+@contextmanager
+def _explained(hub_id: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, HFValidationError) as error:
+        raise GproError(
+            f"Cannot get the model {hub_id!r} from the hub: check its name, the network and `hf auth login`, "
+            f"or give --model a folder ({first_line(error)})"
+        ) from error
+
+
+def config_file(location: str) -> Path:
+    """The config.json of a folder or hub id."""
+    if Path(location).is_dir():
+        return Path(location) / "config.json"
+    with _explained(location):
+        cached = try_to_load_from_cache(location, "config.json")
+        return Path(cached if isinstance(cached, str) else hf_hub_download(location, "config.json"))
+
+
+def model_folder(location: str) -> Path:
+    """A folder with the whole model, downloaded first if need be."""
+    if Path(location).is_dir():
+        return Path(location)
+    with _explained(location):
+        with suppress(LocalEntryNotFoundError):
+            cached = Path(snapshot_download(location, allow_patterns=_MODEL_FILES, local_files_only=True))
+            if _is_whole(cached):
+                return cached
+        log.info("Downloading %s.", location)
+        return Path(snapshot_download(location, allow_patterns=_MODEL_FILES))
+
+
+def _is_whole(folder: Path) -> bool:
+    """The cache also lists snapshots of which only some files were ever fetched."""
+    index = folder / "model.safetensors.index.json"
+    weights = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else ["model.safetensors"]
+    needed = {"config.json", "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", *weights}
+    return all((folder / name).is_file() for name in needed)

@@ -1,0 +1,34 @@
+"""A model that can answer: a backbone, with or without GPR modules."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backbone import Backbone
+from .contexts import PromptReader
+from .gpr import GPRModules
+
+
+@dataclass(frozen=True)
+class Policy:
+    """With `sample_routes` off, each controller takes its likeliest route."""
+
+    reader: PromptReader
+    gpr: GPRModules | None = None
+    sample_routes: bool = True
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.reader.backbone
+
+
+def token_log_probs(logits: Tensor, temperature: float) -> Tensor:
+    """The one distribution that tokens are both sampled from and scored by. Greedy (0) is scored at 1."""
+    return F.log_softmax(logits if temperature in (0, 1) else logits / temperature, -1)
+
+
+def uncertainty_of(logits: Tensor) -> Tensor:
+    """1 - exp(-entropy), in [0, 1). Entropy over log(vocabulary) is too close to 0 to carry a signal."""
+    log_probs = F.log_softmax(logits.detach(), -1)
+    return -(log_probs.exp() * log_probs).sum(-1).expm1()

@@ -1,0 +1,86 @@
+"""Messages and responses as token ids, as the model's own processor would write them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.records import Message, Picture
+from .backbone import Backbone
+from .families import ImageFeatures
+
+_TEXT_SLOT = "\0"
+
+
+@dataclass(frozen=True)
+class PromptTokens:
+    ids: list[int]
+    positions: Tensor  # [3, tokens]
+    images: list[tuple[int, ImageFeatures]]  # Each image's first index in `ids`, and its features.
+
+    @property
+    def images_end(self) -> int:
+        return max((start + len(features.tokens) for start, features in self.images), default=0)
+
+
+class ChatTokenizer:
+    """Control tokens come from the chat template alone: `<|im_end|>` in a question stays text."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone = backbone
+        added = backbone.tokenizer.added_tokens_decoder
+        self._control = {token.content: number for number, token in added.items() if token.special}
+        longest_first = sorted(self._control, key=len, reverse=True)
+        self._control_pattern = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+        self._layouts: dict[tuple[bool, ...], list[str]] = {}
+
+    def prompt(self, message: Message, features: Mapping[str, ImageFeatures]) -> PromptTokens:
+        """Tokenize one user turn; `features` holds its pictures by digest."""
+        family, parts = self._backbone.family, message.parts()
+        texts = (part for part in parts if isinstance(part, str))
+        pictures = (part for part in parts if isinstance(part, Picture))
+        ids: list[int] = []
+        images: list[tuple[int, ImageFeatures]] = []
+        for piece in self._layout(tuple(isinstance(part, Picture) for part in parts)):
+            if piece == family.image_token:
+                image = features[next(pictures).digest]
+                before, after = map(self._backbone.tokenizer.convert_tokens_to_ids, family.image_frame())
+                images.append((len(ids) + len(before), image))
+                ids += before + [self._control[piece]] * len(image.tokens) + after
+            elif piece in self._control:
+                ids.append(self._control[piece])
+            else:
+                ids += self._plain(re.sub(_TEXT_SLOT, lambda _: next(texts), piece))
+        return PromptTokens(ids, self._positions(len(ids), images), images)
+
+    def response(self, text: str) -> list[int]:
+        """The tokens that the model would have to write to give this response and stop."""
+        return [*self._plain(self._backbone.family.response_prefix + text.strip()), self._backbone.end_token]
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return str(self._backbone.tokenizer.decode(list(tokens), skip_special_tokens=True)).strip()
+
+    def _plain(self, text: str) -> list[int]:
+        tokenizer = self._backbone.tokenizer
+        return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+    def _layout(self, is_picture: tuple[bool, ...]) -> list[str]:
+        """The chat template for these parts, cut into control tokens and the text between them."""
+        if is_picture not in self._layouts:
+            content = [{"type": "image"} if flag else {"type": "text", "text": _TEXT_SLOT} for flag in is_picture]
+            rendered = self._backbone.processor.apply_chat_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+            )
+            self._layouts[is_picture] = [piece for piece in self._control_pattern.split(rendered) if piece]
+        return self._layouts[is_picture]
+
+    def _positions(self, length: int, images: Sequence[tuple[int, ImageFeatures]]) -> Tensor:
+        positions = torch.arange(length).repeat(3, 1)
+        for start, features in images:
+            within, end = self._backbone.family.image_positions(features), start + len(features.tokens)
+            positions[:, start:end] = positions[0, start] + within
+            # Text resumes after the image's largest position, which on a grid is less than its token count.
+            positions[:, end:] -= len(features.tokens) - (int(within.max()) + 1)
+        return positions

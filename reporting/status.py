@@ -1,0 +1,44 @@
+"""`status`: where the work stands, and what comes next."""
+
+from dataclasses import dataclass
+
+from ..core.layout import Layout, PathLike
+from ..store.database import Store
+from ..store.migrations import SCHEMA_VERSION
+from ..store.summaries import RunSummary, SourceSummary, summarise_runs, summarise_sources
+
+
+@dataclass(frozen=True)
+class Status:
+    workspace: str
+    schema_version: int
+    sources: list[SourceSummary]
+    runs: list[RunSummary]
+    curriculum: str | None
+    checkpoint: str | None
+    next_command: str
+
+
+def status(*, workspace: PathLike | None = None) -> Status:
+    layout = Layout.at(workspace)
+    sources, runs = [], []
+    if layout.database.is_file():
+        sources, runs = summarise_sources(Store(layout)), summarise_runs(Store(layout))
+    curriculum, checkpoint = layout.curricula.latest(), layout.checkpoints.latest()
+    if not runs and not curriculum and not checkpoint:
+        next_command = "mine --model MODEL" + ("" if sources else " --data FILE")
+    elif runs and runs[-1].failed and not runs[-1].causes:
+        next_command = "attribute --teacher TEACHER"
+    elif curriculum is None and checkpoint is None:
+        next_command = "build-curriculum --size SIZE"
+    else:
+        next_command = "train" if checkpoint is None else "mine --model latest"
+    return Status(
+        workspace=str(layout.root),
+        schema_version=SCHEMA_VERSION,
+        sources=sources,
+        runs=runs,
+        curriculum=None if curriculum is None else str(curriculum),
+        checkpoint=None if checkpoint is None else str(checkpoint),
+        next_command=f"gpro-data {next_command}",
+    )

@@ -1,0 +1,35 @@
+"""Creating a workspace's schema, and bringing an older one up to date."""
+
+from importlib.resources import files
+
+from duckdb import DuckDBPyConnection
+
+from ..core.errors import GproError
+from ..core.hashing import content_key
+
+
+def _sql(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+# Script n takes a workspace from version n to n + 1. A released script never changes.
+MIGRATIONS = (_sql("schema.sql"),)
+SCHEMA_VERSION = len(MIGRATIONS)
+_VIEWS = _sql("views.sql")
+
+
+def migrate(database: DuckDBPyConnection) -> None:
+    is_new = not database.execute("FROM duckdb_tables() WHERE table_name = 'meta'").fetchall()
+    meta = {} if is_new else dict(database.execute("SELECT key, value FROM meta").fetchall())
+    version, views = int(meta.get("schema_version", 0)), content_key(_VIEWS)
+    if version > SCHEMA_VERSION:
+        raise GproError(f"This workspace is in format {version}, from a newer gpro-data. Upgrade gpro-data.")
+    if version == SCHEMA_VERSION and meta.get("views") == views:
+        return
+    database.begin()
+    for script in (*MIGRATIONS[version:], _VIEWS):
+        database.execute(script)
+    database.execute(
+        "INSERT OR REPLACE INTO meta VALUES ('schema_version', ?), ('views', ?)", [str(SCHEMA_VERSION), views]
+    )
+    database.commit()

@@ -1,0 +1,71 @@
+"""Runs: a model, asked in one way for one purpose."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+
+from ..core.errors import GproError
+from ..core.hashing import content_key
+from ..core.layout import PathLike
+from ..core.settings import AskSettings, StrictModel
+from .database import Store
+
+
+class Purpose(StrEnum):
+    """Only what is mined can reach a curriculum."""
+
+    MINE = "mine"
+    PROBE = "probe"
+    EVALUATE = "evaluate"
+
+
+class Run(StrictModel):
+    purpose: Purpose
+    model: str
+    location: str
+    identity: str
+    ask: AskSettings
+    temperature: float = 1.0
+    seed: int = 0
+
+    @property
+    def run_id(self) -> str:
+        """Not of the model's name or place, which can change while its weights do not."""
+        return content_key(self.purpose, self.identity, self.ask.model_dump(), self.temperature, self.seed)[:12]
+
+
+def now() -> str:
+    return datetime.now(UTC).replace(tzinfo=None).isoformat()
+
+
+def save_run(store: Store, run: Run) -> None:
+    store.write(
+        runs=[
+            {
+                "run_id": run.run_id,
+                "purpose": run.purpose,
+                "model": run.model,
+                "settings": run.model_dump_json(),
+                "used_at": now(),
+            }
+        ]
+    )
+
+
+def mined_run(store: Store, model: PathLike | None = None) -> Run:
+    """The latest mining run that has answers, of any model or of the one named (or a run's id)."""
+    rows = store.rows(
+        "SELECT settings FROM runs SEMI JOIN grades USING (run_id) WHERE purpose = 'mine' ORDER BY used_at DESC"
+    )
+    runs = [Run.model_validate_json(row["settings"]) for row in rows]
+    if not runs:
+        raise GproError(f"Nothing has been mined in {store.layout.root} yet. Run `gpro-data mine` first.")
+    if model is None:
+        return runs[0]
+    path = store.layout.checkpoints.latest() if model == "latest" else Path(model).expanduser()
+    names = {str(model).lower(), str(path and path.resolve()).lower()}
+    for run in runs:
+        if names & {run.model.lower(), run.location.lower(), run.run_id}:
+            return run
+    mined = ", ".join(dict.fromkeys(run.model for run in runs))
+    raise GproError(f"{model} has not been mined here. Give --model one of {mined}, or mine it first.")

@@ -1,0 +1,140 @@
+-- Tables are private and change through migrations. The views in views.sql are the public face.
+
+CREATE TABLE meta (key VARCHAR PRIMARY KEY, value VARCHAR NOT NULL);
+
+CREATE TABLE sources (
+    source VARCHAR PRIMARY KEY,
+    kind VARCHAR NOT NULL,
+    location VARCHAR NOT NULL,
+    -- From the workspace, to find data that moved together with it.
+    relative_location VARCHAR,
+    columns VARCHAR NOT NULL,
+    holdout DOUBLE NOT NULL,
+    -- What to check for leaks, and which of those could be checked.
+    benchmarks VARCHAR[] NOT NULL,
+    benchmarks_checked VARCHAR[] NOT NULL,
+    fingerprint VARCHAR NOT NULL,
+    added_at TIMESTAMP NOT NULL DEFAULT current_timestamp
+);
+
+-- Every usable row of each source as it now stands, duplicates included.
+CREATE TABLE source_rows (
+    source VARCHAR NOT NULL,
+    position BIGINT NOT NULL,
+    sample_id VARCHAR NOT NULL,
+    input_id VARCHAR NOT NULL,
+    id VARCHAR,
+    question VARCHAR NOT NULL,
+    choices VARCHAR[] NOT NULL,
+    answer VARCHAR NOT NULL,
+    also_accepted VARCHAR[] NOT NULL,
+    images STRUCT(
+        digest VARCHAR, storage VARCHAR, path VARCHAR, start BIGINT, size BIGINT, crc32 BIGINT, phash VARCHAR
+    )[] NOT NULL,
+    category VARCHAR,
+    solution VARCHAR,
+    description VARCHAR,
+    facts STRUCT(question VARCHAR, answer VARCHAR)[] NOT NULL,
+    -- Rows that share any of these belong to one group, which no split may separate.
+    group_keys VARCHAR[] NOT NULL
+);
+
+CREATE TABLE rejected_rows (source VARCHAR NOT NULL, position BIGINT NOT NULL, reason VARCHAR NOT NULL, detail VARCHAR);
+
+-- The files that a source was read from, as they then were. If none has changed, nor has the source.
+CREATE TABLE watched_files (source VARCHAR NOT NULL, path VARCHAR NOT NULL, stamp VARCHAR NOT NULL);
+
+-- What is known of each image file, so that it is decoded only when it changes.
+CREATE TABLE image_files (
+    source VARCHAR,
+    name VARCHAR,
+    stamp VARCHAR NOT NULL,
+    digest VARCHAR NOT NULL,
+    storage VARCHAR NOT NULL,
+    path VARCHAR NOT NULL,
+    start BIGINT NOT NULL,
+    size BIGINT NOT NULL,
+    crc32 BIGINT NOT NULL,
+    phash VARCHAR NOT NULL
+);
+
+-- Group keys of rows that were ever held out. Nothing is removed, so a test row stays one.
+CREATE TABLE reserved_keys (key VARCHAR NOT NULL);
+
+CREATE TABLE leaks (input_id VARCHAR NOT NULL, benchmark VARCHAR NOT NULL, item VARCHAR NOT NULL);
+
+-- One row a distinct sample, derived from the tables above after each ingest.
+CREATE TABLE sample_index (
+    sample_id VARCHAR NOT NULL,
+    input_id VARCHAR NOT NULL,
+    source VARCHAR NOT NULL,
+    position BIGINT NOT NULL,
+    group_id VARCHAR NOT NULL,
+    held_out BOOLEAN NOT NULL,
+    -- The fair order that every limit follows.
+    place DOUBLE NOT NULL
+);
+
+-- A model, asked in one way for one purpose. Any other setting is another run.
+CREATE TABLE runs (
+    run_id VARCHAR PRIMARY KEY,
+    purpose VARCHAR NOT NULL,
+    model VARCHAR NOT NULL,
+    settings VARCHAR NOT NULL,
+    used_at TIMESTAMP NOT NULL
+);
+
+-- Keyed by what the model was shown, so a corrected gold keeps them.
+CREATE TABLE responses (
+    run_id VARCHAR,
+    input_id VARCHAR,
+    rollout INTEGER,
+    response VARCHAR NOT NULL,
+    reasoning VARCHAR,
+    finish_reason VARCHAR NOT NULL,
+    tokens INTEGER,
+    route_counts BIGINT[],
+    PRIMARY KEY (run_id, input_id, rollout)
+);
+
+CREATE TABLE grades (
+    run_id VARCHAR,
+    sample_id VARCHAR,
+    rollout INTEGER,
+    outcome VARCHAR NOT NULL,
+    extracted VARCHAR,
+    -- Stopped at the token cap before giving an answer.
+    cut_off BOOLEAN NOT NULL,
+    grader VARCHAR NOT NULL,
+    PRIMARY KEY (run_id, sample_id, rollout)
+);
+
+-- Why a row could not be asked. Such a row is tried again, and is never a wrong answer.
+CREATE TABLE ask_errors (
+    run_id VARCHAR,
+    input_id VARCHAR,
+    reason VARCHAR NOT NULL,
+    detail VARCHAR,
+    PRIMARY KEY (run_id, input_id)
+);
+
+-- A teacher's outcome for one failure: a cause, or the problem that kept it from giving one.
+CREATE TABLE labels (
+    run_id VARCHAR,
+    sample_id VARCHAR,
+    teacher_key VARCHAR,
+    teacher VARCHAR NOT NULL,
+    teacher_model VARCHAR,
+    cause VARCHAR,
+    subtype VARCHAR,
+    evidence VARCHAR,
+    wrong_passage VARCHAR,
+    facts STRUCT(question VARCHAR, answer VARCHAR)[],
+    solution VARCHAR,
+    problem VARCHAR,
+    reply VARCHAR,
+    input_tokens INTEGER,
+    output_tokens INTEGER,
+    labelled_at TIMESTAMP NOT NULL,
+    PRIMARY KEY (run_id, sample_id, teacher_key)
+);

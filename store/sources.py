@@ -1,0 +1,84 @@
+"""The sources of a workspace, and turning their stored rows back into questions."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from duckdb import DuckDBPyConnection
+
+from ..core.records import Question
+from ..data.image_files import picture_of
+from .database import Store
+from .spool import Row
+
+
+@dataclass(frozen=True)
+class SourceRecord:
+    """`location` is an absolute path, or a hub id. An empty `fingerprint` means not yet read."""
+
+    source: str
+    kind: str
+    location: str
+    columns: Mapping[str, str] = field(default_factory=dict)
+    holdout: float = 0.0
+    benchmarks: tuple[str, ...] = ()
+    benchmarks_checked: tuple[str, ...] = ()
+    fingerprint: str = ""
+
+    @property
+    def folder(self) -> Path:
+        """What the source's image paths are relative to."""
+        return Path(self.location).parent if self.kind == "file" else Path(self.location)
+
+
+def read_sources(store: Store) -> dict[str, SourceRecord]:
+    """By name, oldest first. Data that moved together with the workspace is found in its new place."""
+    records = {}
+    for row in store.rows("FROM sources ORDER BY added_at, source"):
+        location = row["location"]
+        if row["relative_location"] and not Path(location).exists():
+            moved = os.path.normpath(store.layout.root / row["relative_location"])
+            location = moved if Path(moved).exists() else location
+        records[row["source"]] = SourceRecord(
+            row["source"],
+            row["kind"],
+            location,
+            json.loads(row["columns"]),
+            row["holdout"],
+            tuple(row["benchmarks"]),
+            tuple(row["benchmarks_checked"]),
+            row["fingerprint"],
+        )
+    return records
+
+
+def save_source(database: DuckDBPyConnection, record: SourceRecord, workspace: Path) -> None:
+    relative = None
+    if Path(record.location).is_absolute():
+        with suppress(ValueError):  # On another Windows drive.
+            relative = os.path.relpath(record.location, workspace)
+    values = vars(record) | {"columns": json.dumps(dict(record.columns)), "relative_location": relative}
+    database.execute(
+        f"INSERT OR REPLACE INTO sources ({', '.join(values)}) VALUES ({', '.join('$' + name for name in values)})",
+        values,
+    )
+
+
+class QuestionMaker:
+    """Makes questions from rows of the `samples` view."""
+
+    def __init__(self, store: Store) -> None:
+        self._folders = {name: record.folder for name, record in read_sources(store).items()}
+        self._embedded = store.layout.embedded_images
+
+    def __call__(self, row: Row) -> Question:
+        folder = self._folders[row["source"]]
+        return Question(
+            row["question"],
+            (row["answer"], *row["also_accepted"]),
+            tuple(row["choices"]),
+            tuple(picture_of(image, folder, self._embedded) for image in row["images"]),
+        )

@@ -1,0 +1,80 @@
+-- Views hold no data, so they are remade whenever this file changes.
+
+CREATE OR REPLACE VIEW samples AS
+SELECT
+    i.sample_id, i.source, r.question, r.answer, r.id, r.position, r.choices, r.also_accepted, r.category,
+    r.solution, r.description, r.facts, r.images, i.input_id, i.group_id, i.held_out, i.place
+FROM sample_index i JOIN source_rows r USING (source, position);
+
+CREATE OR REPLACE VIEW rejects AS
+SELECT source, position, reason, detail FROM rejected_rows
+UNION ALL
+SELECT r.source, r.position, 'duplicate', 'same as ' || i.source || ' position ' || i.position
+FROM source_rows r JOIN sample_index i USING (sample_id)
+WHERE r.source != i.source OR r.position != i.position
+UNION ALL
+SELECT r.source, r.position, 'benchmark leak', min(l.benchmark || ' item ' || l.item)
+FROM source_rows r JOIN leaks l USING (input_id)
+GROUP BY r.source, r.position;
+
+CREATE OR REPLACE VIEW conflicts AS
+SELECT sample_id, source, position, question, answer, input_id
+FROM samples
+WHERE input_id IN (SELECT input_id FROM sample_index GROUP BY input_id HAVING count(*) > 1);
+
+CREATE OR REPLACE VIEW attempts AS
+SELECT
+    g.sample_id, runs.model, g.rollout, r.response, g.outcome = 'correct' AS correct, r.finish_reason,
+    g.outcome, g.extracted, g.cut_off, r.tokens, r.route_counts, r.reasoning, g.run_id
+FROM grades g
+JOIN runs USING (run_id)
+JOIN sample_index i USING (sample_id)
+JOIN responses r ON r.run_id = g.run_id AND r.input_id = i.input_id AND r.rollout = g.rollout
+WHERE runs.purpose = 'mine';
+
+-- How each mined sample fared. It reads no response text, so counting by it is quick.
+CREATE OR REPLACE VIEW results AS
+SELECT
+    g.sample_id, runs.model,
+    CASE WHEN g.outcome = 'correct' THEN 'solved' WHEN g.cut_off THEN 'cut off' ELSE 'failed' END AS result,
+    sampled.pass_rate, coalesce(sampled.rollouts, 0) AS rollouts, i.source, i.input_id, i.held_out, i.place,
+    g.run_id
+FROM grades g
+JOIN runs USING (run_id)
+JOIN sample_index i USING (sample_id)
+LEFT JOIN (
+    SELECT run_id, sample_id, avg((outcome = 'correct')::INTEGER) AS pass_rate, count(*) AS rollouts
+    FROM grades WHERE rollout > 0 GROUP BY ALL
+) sampled USING (run_id, sample_id)
+WHERE g.rollout = 0 AND runs.purpose = 'mine';
+
+CREATE OR REPLACE VIEW failures AS
+SELECT f.sample_id, f.model, r.response, f.pass_rate, f.rollouts, f.source, r.reasoning, f.run_id
+FROM results f JOIN responses r USING (run_id, input_id)
+WHERE f.result = 'failed' AND r.rollout = 0;
+
+CREATE OR REPLACE VIEW skipped AS
+SELECT i.sample_id, runs.model, e.reason, e.detail, i.source, i.position, e.run_id
+FROM ask_errors e JOIN runs USING (run_id) JOIN sample_index i USING (input_id)
+ANTI JOIN (SELECT run_id, input_id FROM responses WHERE rollout = 0) USING (run_id, input_id)
+WHERE runs.purpose = 'mine';
+
+-- A label is stale, and left out here, once its row has changed or is no longer a failure.
+CREATE OR REPLACE VIEW attributions AS
+SELECT
+    l.sample_id, l.teacher, l.cause, l.subtype, l.evidence, l.wrong_passage, l.facts, l.solution, f.model,
+    l.teacher_model, l.teacher_key, l.labelled_at, l.run_id
+FROM labels l JOIN results f USING (run_id, sample_id)
+WHERE l.cause IS NOT NULL AND f.result = 'failed';
+
+CREATE OR REPLACE VIEW stale_labels AS
+SELECT sample_id, teacher, cause, run_id
+FROM labels ANTI JOIN (SELECT run_id, sample_id FROM results WHERE result = 'failed') USING (run_id, sample_id)
+WHERE cause IS NOT NULL;
+
+-- The one label of each failure that later stages use: the newest that is not 'unclear', if there is one.
+CREATE OR REPLACE VIEW causes AS
+SELECT * FROM attributions
+QUALIFY row_number() OVER (
+    PARTITION BY run_id, sample_id ORDER BY cause = 'unclear', labelled_at DESC, teacher_key
+) = 1;

@@ -1,0 +1,93 @@
+import json
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+import gpro_data
+from gpro_data.cli.main import run
+from support.chat_server import ChatServer
+from support.datasets import digit_rows, write_jsonl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No test sees the developer's keys, servers or workspace."""
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "GPRO_SERVER_API_KEY", "GPRO_WORKSPACE", "GPRO_DTYPE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        return Outcome(code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def query():
+    from gpro_data.reporting.queries import sql_rows
+
+    return lambda text, workspace=None: sql_rows(text, workspace=workspace)[1]
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(respond, **options):
+        servers.append(ChatServer(respond, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def student(tmp_path_factory):
+    from support.tiny_models import save_guessing_student
+
+    return save_guessing_student(tmp_path_factory.mktemp("student"))
+
+
+@pytest.fixture(scope="session")
+def _mined_once(tmp_path_factory, student):
+    folder = tmp_path_factory.mktemp("mined")
+    data = write_jsonl(folder / "digits.jsonl", digit_rows(folder, 32))
+    gpro_data.mine(student, data, prompt="plain", max_new_tokens=48, workspace=folder / "gpro-run")
+    return folder
+
+
+@pytest.fixture
+def mined(_mined_once, tmp_path):
+    """The default workspace, with 32 rows mined."""
+    return shutil.copytree(_mined_once / "gpro-run", tmp_path / "gpro-run")
+
+
+@pytest.fixture(scope="session")
+def curriculum(_mined_once, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("curriculum")
+    workspace = shutil.copytree(_mined_once / "gpro-run", folder / "gpro-run")
+    gpro_data.attribute("probe", workspace=workspace)
+    return gpro_data.build_curriculum(24, workspace=workspace, out=folder / "rows").folder

@@ -1,0 +1,173 @@
+"""What must hold of the decode loop and the GPR modules, on a tiny Qwen2.5-VL and on the real SmolVLM-256M."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from gpro_data.core.errors import RowError
+from gpro_data.core.records import Message, Picture, Route
+from gpro_data.core.settings import AskSettings, ImageFit
+from gpro_data.data.charts import draw_chart, invent_charts
+from gpro_data.data.images import prepare_image
+from gpro_data.models.backbone import Backbone
+from gpro_data.models.checkpoint_format import GPRShape
+from gpro_data.models.contexts import PromptReader
+from gpro_data.models.decoding import decode
+from gpro_data.models.gpr import GPRModules
+from gpro_data.models.hub import model_folder
+from gpro_data.models.policy import Policy
+from gpro_data.training.rewards import Reward
+from gpro_data.training.rollouts import Rollout, replay
+from support.datasets import noise_image, picture
+from support.tiny_models import tiny_qwen
+
+TOKENS = 12
+
+
+@dataclass
+class Setup:
+    model: object
+    reader: PromptReader
+    ask: AskSettings
+    messages: list
+    processor_options: dict
+
+    def __post_init__(self):
+        self.contexts = self.reader.read(self.messages, self.ask)
+
+    def decode(self, gpr=None, rows=None, temperature=0):
+        rows = range(len(self.contexts)) if rows is None else rows
+        contexts = [self.contexts[row] for row in rows]
+        return decode(Policy(self.reader, gpr), contexts, rows, temperature=temperature, max_new_tokens=TOKENS)
+
+    def gpr(self, spread=0.0):
+        """With a spread, the paths and controllers really change the output. The window is short, so it slides."""
+        backbone = self.reader.backbone
+        shape = GPRShape.for_decoder(backbone.hidden_size, backbone.layer_count).model_copy(update={"window": 4})
+        torch.manual_seed(0)
+        gpr = GPRModules(shape)
+        for layer in gpr.layers:
+            for linear in (layer.perception.out, layer.reasoning.out, layer.controller.head):
+                linear.weight.data += spread * torch.randn_like(linear.weight)
+        return gpr
+
+    def generate(self, message):
+        """transformers' own processor and `generate`, on one message."""
+        backbone, parts = self.reader.backbone, message.parts()
+        content = [{"type": "image"} if isinstance(p, Picture) else {"type": "text", "text": p} for p in parts]
+        text = backbone.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        images = [prepare_image(each, self.ask.image_fit) for each in message.pictures]
+        inputs = backbone.processor(text=text, images=images or None, return_tensors="pt", **self.processor_options)
+        output = self.model.generate(
+            **inputs, do_sample=False, max_new_tokens=TOKENS, suppress_tokens=backbone.banned_tokens
+        )
+        return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@pytest.fixture(scope="module", params=["qwen2.5-vl", "smolvlm"])
+def setup(request, tmp_path_factory):
+    if request.param == "smolvlm":
+        folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        fit = ImageFit(max_pixels=512 * 512, square=True)
+        options = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    else:
+        (model, processor), fit, options = tiny_qwen(), ImageFit(max_pixels=30 * 28 * 28, multiple=28), {}
+    path = tmp_path_factory.mktemp("chart") / "chart.png"
+    draw_chart(next(invent_charts(1, seed=0))[0], path)
+    with Image.open(path) as drawn:
+        chart, wide = picture(drawn.convert("RGB")), picture(noise_image(1, (170, 60)))
+    messages = [
+        Message("Describe the chart in detail.", (chart,)),
+        Message("Title?", (chart,)),
+        Message("Write a long story about the sea, without any pictures at all."),
+        Message("How does <image> differ from <image>?", (wide, chart)),
+    ]
+    reader = PromptReader(Backbone(model, processor), cache_bytes=1 << 28)
+    return Setup(model, reader, AskSettings(prompt="", max_new_tokens=TOKENS, image_fit=fit), messages, options)
+
+
+def test_the_decode_loop_matches_generate_token_for_token(setup):
+    ours = [completion.tokens for completion in setup.decode()]
+    assert ours == [setup.generate(message) for message in setup.messages]
+    assert len(set(map(tuple, ours))) == len(ours)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_an_untrained_gpr_model_equals_its_base(setup, temperature):
+    routed = setup.decode(setup.gpr(), temperature=temperature)
+    assert [c.tokens for c in routed] == [c.tokens for c in setup.decode(temperature=temperature)]
+    assert set(torch.cat([c.trace.routes for c in routed]).unique().tolist()) == set(Route)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_padded_equals_alone(setup, temperature):
+    gpr = setup.gpr(spread=0.2)
+    together = setup.decode(gpr, temperature=temperature)
+    assert [c.tokens for c in together] != [c.tokens for c in setup.decode(temperature=temperature)]
+    for row, padded in enumerate(together):
+        (alone,) = setup.decode(gpr, [row], temperature)
+        assert alone.tokens == padded.tokens
+        assert torch.equal(alone.trace.routes, padded.trace.routes)
+        torch.testing.assert_close(alone.trace.log_probs, padded.trace.log_probs, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("chunk", [1024, 5])
+def test_replayed_rollouts_give_ratio_one(setup, chunk, monkeypatch):
+    monkeypatch.setattr("gpro_data.models.scoring.LOGIT_CHUNK_TOKENS", chunk)
+    gpr = setup.gpr(spread=0.2)
+    completions = setup.decode(gpr, temperature=0.7)
+    rollouts = [
+        Rollout(context, c.tokens, c.trace, Reward(0, 0, 0, 0))
+        for context, c in zip(setup.contexts, completions, strict=True)
+    ]
+    scores = replay(setup.reader.backbone, gpr, rollouts, temperature=0.7)
+    for name in ("log_probs", "route_log_probs"):
+        ratio = (getattr(scores, name) - torch.cat([getattr(c.trace, name) for c in completions])).exp()
+        torch.testing.assert_close(ratio, torch.ones_like(ratio), atol=5e-4, rtol=0)
+    (scores.log_probs.sum() + scores.route_log_probs.sum()).backward()
+    assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in gpr.parameters())
+
+
+def test_a_row_without_an_image_never_takes_the_perception_path(setup):
+    gpr = setup.gpr()
+    for layer in gpr.layers:
+        layer.controller.head.bias.data[Route.PERCEPTION] = 50
+    with_image, text_only = setup.decode(gpr, [0, 2])
+    assert (with_image.trace.routes == Route.PERCEPTION).all()
+    assert (text_only.trace.routes != Route.PERCEPTION).all()
+
+
+def test_vision_tokens_are_never_sampled(setup):
+    backbone = setup.reader.backbone
+    logits = backbone.logits(torch.randn(3, backbone.hidden_size))
+    assert logits.softmax(-1)[:, backbone.banned_tokens].sum() == 0
+    assert setup.model.config.image_token_id in backbone.banned_tokens
+
+
+def test_control_tokens_in_a_question_stay_text(setup):
+    backbone = setup.reader.backbone
+    text = f"Is {backbone.family.image_token} or {backbone.tokenizer.eos_token} in the log?"
+    ids, plain = (setup.reader.tokenizer.prompt(Message(t), {}).ids for t in (text, "Is it?"))
+    assert setup.model.config.image_token_id not in ids
+    assert ids.count(backbone.end_token) == plain.count(backbone.end_token)
+    assert text in setup.reader.tokenizer.text(ids)
+
+
+def test_a_prompt_that_is_too_long_or_a_broken_image_stays_with_its_row(setup):
+    broken = Message("What is this?", (Picture("broken", lambda: b"not an image"),))
+    too_long, unreadable, fine = setup.reader.read([Message("word " * 9000), broken, setup.messages[1]], setup.ask)
+    assert (too_long.reason, unreadable.reason) == ("prompt too long", "not an image")
+    assert not isinstance(fine, RowError)
+
+
+def test_questions_about_one_image_share_its_keys_and_values(setup):
+    first, second = setup.contexts[:2]
+    assert first.segments[0] is second.segments[0]
+    assert first.images[0] is second.images[0]

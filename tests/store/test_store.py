@@ -1,0 +1,120 @@
+import subprocess
+import sys
+
+import duckdb
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpro_data
+from gpro_data.core.claims import claim
+from gpro_data.core.layout import Layout
+from gpro_data.core.records import Picture, Question
+from gpro_data.store.database import Store, WorkspaceBusy
+from gpro_data.store.sample_index import connected_roots
+
+ERROR = {"run_id": "r", "input_id": "i", "reason": "why", "detail": None}
+
+
+@pytest.fixture
+def store():
+    store = Store(Layout.at(None), create=True)
+    store.rows("SELECT 1")
+    return store
+
+
+def holder(script, *arguments):
+    """A process that has done `script` and waits to be killed."""
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys\n{script}\nprint(flush=True); input()",
+        *map(str, arguments),
+    ]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process.stdout.readline()
+    return process
+
+
+@pytest.mark.parametrize(
+    ("view", "columns"),
+    [
+        ("samples", "sample_id source question answer"),
+        ("attempts", "sample_id model rollout response correct finish_reason"),
+        ("failures", "sample_id model response pass_rate"),
+        ("attributions", "sample_id teacher cause"),
+        ("rejects", "source position reason"),
+    ],
+)
+def test_the_documented_views(store, view, columns):
+    assert list(gpro_data.sql(f"FROM {view}").columns[: len(columns.split())]) == columns.split()
+
+
+def test_stored_keys_never_change():
+    question = Question("How many?", ("3",), ("2", "3"), (Picture("abc", bytes),))
+    assert (question.input_id, question.sample_id) == ("79a326715d4da208414d6527", "6810f8f6d3e5932d196cb00b")
+
+
+def test_a_writer_goes_on_while_another_program_has_the_file_open(store):
+    with holder("import duckdb; c = duckdb.connect(sys.argv[1], read_only=True)", store.layout.database) as process:
+        with store.draining():
+            store.write(ask_errors=[ERROR])
+        with pytest.raises(WorkspaceBusy), store.open(wait=0.1):
+            pass
+        process.kill()
+    assert store.rows("FROM ask_errors") == [ERROR]
+
+
+def test_a_spool_file_moved_in_twice_does_no_harm(store):
+    store.write(ask_errors=[ERROR])
+    (path,) = store.layout.spool.iterdir()
+    content = path.read_bytes()
+    store.rows("SELECT 1")
+    path.write_bytes(content)
+    (store.layout.spool / "0-torn.json").write_bytes(content[:9])
+    assert store.rows("FROM ask_errors") == [ERROR]
+
+
+def test_a_claim_refuses_a_second_job_and_dies_with_its_holder(tmp_path):
+    script = "from gpro_data.core.claims import lease; l = lease(sys.argv[1]); l.acquire()"
+    with holder(script, tmp_path / "job.lock") as process:
+        with (
+            pytest.raises(gpro_data.GproError, match=f"process {process.pid}"),
+            claim(tmp_path / "job.lock", "It"),
+        ):
+            pass
+        process.kill()
+    with claim(tmp_path / "job.lock", "It"):
+        assert (tmp_path / "job.lock").exists()
+
+
+def test_a_workspace_from_a_newer_release_is_left_alone(store):
+    with duckdb.connect(store.layout.database) as database:
+        database.execute("UPDATE meta SET value = '99' WHERE key = 'schema_version'")
+    with pytest.raises(gpro_data.GproError, match="Upgrade gpro-data"):
+        gpro_data.status()
+
+
+def test_an_older_workspace_is_migrated_whole_or_not_at_all(store, monkeypatch):
+    from gpro_data.store import migrations
+
+    def next_release(script):
+        monkeypatch.setattr(migrations, "MIGRATIONS", (migrations.MIGRATIONS[0], script))
+        monkeypatch.setattr(migrations, "SCHEMA_VERSION", 2)
+
+    store.write(ask_errors=[ERROR])
+    next_release("CREATE TABLE added (x INT); SELECT error('half way')")
+    with pytest.raises(duckdb.Error):
+        store.rows("SELECT 1")
+    next_release("CREATE TABLE added (x INT)")
+    assert store.rows("FROM ask_errors") == [ERROR]
+    assert store.rows("FROM added") == []
+
+
+@given(st.lists(st.lists(st.sampled_from("abcdefghij"), min_size=1, max_size=3), max_size=10))
+def test_groups_are_the_connected_keys(links):
+    groups = []
+    for keys in links:
+        touching = [group for group in groups if group & set(keys)]
+        groups = [group for group in groups if group not in touching] + [set(keys).union(*touching)]
+    assert connected_roots(links) == {key: min(group) for group in groups for key in group}

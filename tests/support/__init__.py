@@ -1,0 +1,1 @@
+"""Real parts, made small, for the tests to share."""

@@ -1,0 +1,99 @@
+"""The real model and processor classes at a tiny size, with a tokenizer built here."""
+
+import random
+
+import torch
+import transformers as hf
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+QWEN_TOKENS = [
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+]
+QWEN_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
+    "{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+DIGITS = "1234"
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(QWEN_TOKENS)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+
+
+def tiny_qwen(seed=0, spread=0.2):
+    """A random Qwen2.5-VL. Wide weights make its output depend on every position and pixel."""
+    tokenizer = byte_tokenizer()
+    ids = dict(zip(QWEN_TOKENS, tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
+    config = hf.Qwen2_5_VLConfig(
+        text_config={
+            "vocab_size": len(tokenizer) + 9,  # Padded, as the real one is.
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 4096,
+            "initializer_range": spread,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]},
+            "bos_token_id": None,
+            "eos_token_id": ids["<|im_end|>"],
+            "pad_token_id": ids["<|endoftext|>"],
+        },
+        vision_config={
+            "depth": 2,
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+            "fullatt_block_indexes": [1],
+            "initializer_range": spread,
+        },
+        image_token_id=ids["<|image_pad|>"],
+        video_token_id=ids["<|video_pad|>"],
+        vision_start_token_id=ids["<|vision_start|>"],
+        vision_end_token_id=ids["<|vision_end|>"],
+    )
+    torch.manual_seed(seed)
+    model = hf.Qwen2_5_VLForConditionalGeneration(config).eval()
+    processor = hf.Qwen2_5_VLProcessor(
+        hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=QWEN_TEMPLATE
+    )
+    return model, processor
+
+
+def save_guessing_student(folder):
+    """A tiny Qwen2.5-VL taught to answer anything with one of DIGITS, so that it is right now and then."""
+    model, processor = tiny_qwen(spread=0.02)
+    optimizer, rng = torch.optim.AdamW(model.parameters(), 3e-3), random.Random(0)
+    for _ in range(60):
+        images, texts = [], []
+        for _ in range(8):
+            images.append(Image.new("RGB", (56, 56), tuple(rng.choices(range(256), k=3))))
+            question = "".join(rng.choices("abcdefghilmnorstuw 0123456789?.\n", k=rng.randint(5, 80)))
+            turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+            prompt = processor.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+            texts.append(f"{prompt}{rng.choice(DIGITS)}<|im_end|>")
+        inputs = processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt")
+        labels = inputs["input_ids"].clone()
+        labels[:, :-2] = -100
+        model(**inputs, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    # As Qwen ships them: greedy in effect, whatever temperature is asked for.
+    model.generation_config.update(do_sample=True, top_k=1, top_p=0.001, temperature=0.1, repetition_penalty=1.05)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder

@@ -1,0 +1,97 @@
+"""Training settings, checked before any weights load."""
+
+import math
+import tomllib
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, ValidationError, model_validator
+
+from ..core.errors import UsageError, first_line
+from ..core.settings import StrictModel, first_problem
+
+
+def _shares(values: tuple[float, float, float]) -> tuple[float, float, float]:
+    if min(values) < 0 or not math.isclose(sum(values), 1, abs_tol=1e-6):
+        raise ValueError("the fast, perception and reasoning shares must add up to 1")
+    return values
+
+
+Shares = Annotated[tuple[float, float, float], AfterValidator(_shares)]
+
+
+class RouteBudgets(StrictModel):
+    """Route shares by the row's label. In a default curriculum they mix to the paper's 73/17/10."""
+
+    perception: Shares = (0.68, 0.28, 0.04)
+    reasoning: Shares = (0.68, 0.12, 0.20)
+    solved: Shares = (0.93, 0.05, 0.02)
+
+
+class WarmStartConfig(StrictModel):
+    epochs: float = Field(default=2.0, ge=0)
+    batch_size: int = Field(default=16, gt=0)
+    learning_rate: float = Field(default=1e-3, gt=0)
+    budget_weight: float = Field(default=1.0, ge=0)
+    budgets: RouteBudgets = RouteBudgets()
+
+
+class RewardConfig(StrictModel):
+    """Equations 4 to 6: alpha_c, alpha_l, c_p and c_r."""
+
+    cost_weight: float = Field(default=0.1, ge=0)
+    calibration_weight: float = Field(default=0.2, ge=0)
+    perception_cost: float = Field(default=1.0, ge=0)
+    reasoning_cost: float = Field(default=1.0, ge=0)
+
+    @model_validator(mode="after")
+    def _right_outranks_wrong(self) -> Self:
+        if self.cost_weight * max(self.perception_cost, self.reasoning_cost) + self.calibration_weight >= 1:
+            raise ValueError(
+                "cost_weight times the larger cost, plus calibration_weight, must stay below 1, "
+                "or a wrong answer could outrank a right one"
+            )
+        return self
+
+
+class PPOConfig(StrictModel):
+    steps: int | None = Field(default=None, ge=0)  # Unset: as many as `epochs` take.
+    epochs: float = Field(default=1.0, ge=0)
+    batch_size: int = Field(default=8, gt=0)
+    rollouts: int = Field(default=8, ge=2)
+    temperature: float = Field(default=1.0, gt=0)
+    minibatches: int = Field(default=2, gt=0)
+    passes: int = Field(default=1, gt=0)
+    learning_rate: float = Field(default=3e-5, gt=0)
+    controller_learning_rate: float = Field(default=3e-4, gt=0)
+    clip: float = Field(default=0.2, gt=0, lt=1)
+    kl_weight: float = Field(default=0.02, ge=0)
+    route_entropy_weight: float = Field(default=0.001, ge=0)
+
+
+class RuntimeConfig(StrictModel):
+    """Affects memory and speed alone, so a run can be resumed under other values."""
+
+    micro_batch_tokens: int = Field(default=4096, gt=0)
+    decode_batch_size: int = Field(default=64, gt=0)
+    save_every_seconds: float = Field(default=120.0, ge=0)
+
+
+class TrainConfig(StrictModel):
+    seed: int = Field(default=0, ge=0)
+    max_gradient_norm: float = Field(default=1.0, gt=0)
+    warm_start: WarmStartConfig = WarmStartConfig()
+    ppo: PPOConfig = PPOConfig()
+    reward: RewardConfig = RewardConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+
+def read_config(path: Path) -> TrainConfig:
+    try:
+        return TrainConfig.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValidationError as error:
+        raise UsageError(f"Fix {path}: {first_problem(error)}.") from error
+    except ValueError as error:
+        raise UsageError(f"{path} is not TOML in UTF-8: {first_line(error)}.") from error
+    except FileNotFoundError as error:
+        raise UsageError(f"No config file at {path}. Check --config.") from error
