@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .attribution.attribute import attribute as attribute
     from .core.errors import GproError as GproError
     from .curation.curriculum import build_curriculum as build_curriculum
+    from .curation.download import download as download
     from .curation.ingest import ingest as ingest
     from .curation.mining import mine as mine
     from .data.charts import write_charts as write_charts
@@ -25,6 +26,7 @@ _MODULES = {
     "attribute": "attribution.attribute",
     "build_curriculum": "curation.curriculum",
     "compare_with_base": "evaluation.held_out",
+    "download": "curation.download",
     "ingest": "curation.ingest",
     "mine": "curation.mining",
     "sql": "reporting.queries",

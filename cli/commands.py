@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from .options import AsJson, Column, Data, Holdout, MinedModel, Servers, Workspace, parse_columns, parse_count
+from .options import (
+    AsJson,
+    Column,
+    Data,
+    Decontaminate,
+    Holdout,
+    MinedModel,
+    Servers,
+    Workspace,
+    parse_columns,
+    parse_count,
+)
 
 app = typer.Typer(
     help="Mine a vision-language model's failures, label their cause, and train GPR modules on them.\n\n"
@@ -53,12 +64,42 @@ def demo(
 
 
 @app.command()
-def ingest(data: Data = None, column: Column = None, holdout: Holdout = None, workspace: Workspace = None) -> None:
+def download(
+    model: Annotated[list[str] | None, typer.Option(help="An alias or hub id. Repeatable.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="virl39k, mathv360k, mulberry or a hub id. Repeatable.")
+    ] = None,
+    benchmark: Annotated[list[str] | None, typer.Option(help="A benchmark's name, or all. Repeatable.")] = None,
+    workspace: Workspace = None,
+) -> None:
+    """Fetch models, sources and benchmarks for offline use. Default: the three sources and five benchmarks."""
+    from ..curation.download import download
+    from . import terminal
+
+    places = download(models=model or (), data=data or (), benchmarks=benchmark or (), workspace=workspace)
+    terminal.print_table(["Ready", "Where"], places.items(), left=2)
+
+
+@app.command()
+def ingest(
+    data: Data = None,
+    column: Column = None,
+    holdout: Holdout = None,
+    decontaminate: Decontaminate = None,
+    workspace: Workspace = None,
+) -> None:
     """Read and clean data. `mine` does this by itself."""
     from ..curation.ingest import ingest
     from . import views
 
-    views.show_sources(ingest(data or (), columns=parse_columns(column), holdout=holdout, workspace=workspace))
+    sources = ingest(
+        data or (),
+        columns=parse_columns(column),
+        holdout=holdout,
+        decontaminate=decontaminate or (),
+        workspace=workspace,
+    )
+    views.show_sources(sources)
 
 
 @app.command()
@@ -70,6 +111,7 @@ def mine(
     data: Data = None,
     column: Column = None,
     holdout: Holdout = None,
+    decontaminate: Decontaminate = None,
     limit: Annotated[
         int | None,
         typer.Option(parser=parse_count, metavar="COUNT", help="Mine a fair sample of so many rows."),
@@ -94,6 +136,7 @@ def mine(
         data or (),
         columns=parse_columns(column),
         holdout=holdout,
+        decontaminate=decontaminate or (),
         limit=limit,
         rollouts=rollouts,
         prompt=prompt,
@@ -165,6 +208,24 @@ def train(
 
     result = train(model=model, curriculum=curriculum, config=config, steps=steps, workspace=workspace)
     views.show_trained(result, workspace)
+
+
+@app.command()
+def grade(file: Annotated[Path, typer.Argument(help="JSONL of question, choices, answer and response.")]) -> None:
+    """Print each row with its verdict added."""
+    from ..core.errors import GproError
+    from ..core.progress import stderr
+    from ..evaluation.response_files import grade_file
+
+    ungraded = 0
+    for line in grade_file(file):
+        if isinstance(line, GproError):
+            stderr.print(line)
+            ungraded += 1
+        else:
+            typer.echo(line.encode())
+    if ungraded:
+        raise GproError(f"{ungraded:,} lines were left out. Fix them and run again.")
 
 
 @app.command()

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 TOKEN_CAP = 48
 CURRICULUM_ROWS_PER_CHART = 7
-CHARTS_PER_PPO_STEP = 15
+CHARTS_PER_PPO_STEP = 30
 
 
 def run_demo(workspace: Path | None, model: str, charts: int) -> None:
@@ -36,7 +36,7 @@ def run_demo(workspace: Path | None, model: str, charts: int) -> None:
         if not file.exists():
             write_charts(file, count, seed)
     ingest(f"test={test}", holdout=1, workspace=root)
-    mine(model, f"train={training}", max_new_tokens=TOKEN_CAP, workspace=root, loader=loader)
+    mine(model, f"train={training}", rollouts=2, max_new_tokens=TOKEN_CAP, workspace=root, loader=loader)
 
     log.info("2/5 Attributing: did it misread the chart, or read it and go wrong afterwards?")
     labelled = attribute("probe", workspace=root, loader=loader)

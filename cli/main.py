@@ -14,8 +14,12 @@ from .commands import app
 
 FAILED, WRONG_USAGE = 1, 2
 
-# The libraries' own bars and notices would break up the progress display.
-_QUIET_LIBRARIES = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+# No usage reports, and no notices to break up the progress display.
+_QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
 
 
 class _MessageHandler(logging.Handler):

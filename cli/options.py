@@ -36,8 +36,9 @@ Workspace = Annotated[
 Data = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="FILE",
-        help="A JSONL, JSON, Parquet, CSV, TSV or xlsx file, or NAME=FILE. Repeatable. Default: what was ingested.",
+        metavar="SOURCE",
+        help="A JSONL, JSON, Parquet, CSV, TSV or xlsx file; a hub id; virl39k, mathv360k or mulberry; or "
+        "NAME=PATH. Repeatable. Default: what was ingested, or else those three.",
     ),
 ]
 Column = Annotated[
@@ -46,6 +47,14 @@ Column = Annotated[
 ]
 Holdout = Annotated[
     float | None, typer.Option(metavar="SHARE", help="Reserve this share of rows for testing, such as 0.1.")
+]
+Decontaminate = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="BENCHMARK",
+        help="Drop rows that are items of a benchmark: all, none, a name, NAME=PATH or a file. Repeatable. "
+        "Default: all for the published sources, none for your own.",
+    ),
 ]
 MinedModel = Annotated[str | None, typer.Option("--model", help="Which mined model. Default: the latest.")]
 Servers = Annotated[

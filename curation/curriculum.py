@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from ..core.errors import GproError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
 from ..core.records import Kind
-from ..data.curriculum_folder import Manifest
+from ..data.benchmarks import Benchmark
+from ..data.curriculum_folder import Decontamination, Manifest
 from ..inference.regrading import regrade
 from ..store.database import Store, fetch_rows
 from ..store.runs import Run, mined_run
-from ..store.sources import QuestionMaker
+from ..store.sources import QuestionMaker, read_sources
 from .curriculum_files import Entry, shard_names, write_curriculum
 from .selection import select_rows
 from .targets import choose_targets, is_bare
@@ -69,11 +71,16 @@ def build_curriculum(
             f"No failure of {run.model} is labelled perception or reasoning. Run `gpro-data attribute` first."
         )
     selection = select_rows(pool, size, seed)
-    for note in selection.notes:
-        log.warning(note)
-
     by_id = _entries(store, run, pool.filter(pl.col("sample_id").is_in(selection.sample_ids)).to_arrow())
     entries = [by_id[sample_id] for sample_id in selection.sample_ids]
+    decontamination = _decontamination(store, {entry.source for entry in entries})
+    notes = selection.notes + [
+        f"{source} was not checked for items of {', '.join(checks.not_checked)}, so it may hold some."
+        for source, checks in decontamination.items()
+        if checks.not_checked
+    ]
+    for note in notes:
+        log.warning(note)
     manifest = Manifest(
         id=content_key(run.identity, run.ask.model_dump(), [entry.columns() for entry in entries])[:12],
         model=run.location,
@@ -84,7 +91,8 @@ def build_curriculum(
         kinds={kind: sum(entry.kind is kind for entry in entries) for kind in Kind},
         sources=dict(sorted(Counter(entry.source for entry in entries).items())),
         teachers=dict(sorted(Counter(entry.teacher for entry in entries if entry.teacher).items())),
-        notes=selection.notes,
+        decontamination=decontamination,
+        notes=notes,
         files={"train": shard_names("train", size)},
     )
     shelf = store.layout.curricula
@@ -92,6 +100,17 @@ def build_curriculum(
     write_curriculum(folder, manifest, {"train": entries})
     shelf.set_latest(folder)
     return CurriculumResult(folder, manifest)
+
+
+def _decontamination(store: Store, sources: set[str]) -> dict[str, Decontamination]:
+    def names(benchmarks: Sequence[str]) -> list[str]:
+        return [Benchmark.named(text).name for text in benchmarks]
+
+    return {
+        name: Decontamination(checked=names(record.benchmarks_checked), not_checked=names(record.benchmarks_unchecked))
+        for name, record in sorted(read_sources(store).items())
+        if name in sources
+    }
 
 
 def _entries(store: Store, run: Run, chosen: pa.Table) -> dict[str, Entry]:

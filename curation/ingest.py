@@ -1,5 +1,6 @@
 """`ingest`: read data into the workspace, accounting for every row."""
 
+import logging
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,9 @@ from ..core.claims import claim
 from ..core.errors import UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
+from ..data.benchmarks import Benchmark
 from ..data.fields import Columns
+from ..data.published import PUBLICATIONS
 from ..data.sources import file_stamp
 from ..grading import grader_version
 from ..inference.regrading import regrade
@@ -17,73 +20,104 @@ from ..store.database import Store
 from ..store.sample_index import rebuild_sample_index
 from ..store.sources import SourceRecord, read_sources, save_source
 from ..store.summaries import SourceSummary, summarise_sources
+from .decontamination import BenchmarkShelf, benchmarks_for, leak_fingerprint, record_leaks
 from .source_names import find_source, open_source
 from .staging import load_staged, stage_source
+
+log = logging.getLogger(__name__)
 
 # Raise this when a reader's output changes, so that sources are read again.
 READER_VERSION = 1
 
+Paths = PathLike | Sequence[PathLike]
+
+
+def as_strings(paths: Paths) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
 
 def ingest(
-    data: PathLike | Sequence[PathLike] = (),
+    data: Paths = (),
     *,
     columns: Mapping[str, str] | None = None,
     holdout: float | None = None,
+    decontaminate: Paths = (),
     workspace: PathLike | None = None,
 ) -> list[SourceSummary]:
-    """Read each source that is new or has changed. Without `data`, that is the workspace's own sources.
+    """Read each source that is new or has changed. The other arguments are remembered for each source.
 
-    `columns` and `holdout` are remembered for each source.
+    Without `data`, the sources are the workspace's own or, if it has none, the three published ones.
     """
     layout = Layout.at(workspace)
-    arguments = [os.fspath(item) for item in ([data] if isinstance(data, str | os.PathLike) else data)]
     Columns(columns or {})
     if holdout is not None and not 0 <= holdout <= 1:
         raise UsageError("--holdout is a share between 0 and 1, such as 0.1.")
 
     known = read_sources(Store(layout)) if layout.database.is_file() else {}
     wanted: dict[str, SourceRecord] = {}
-    for argument in arguments:
+    for argument in as_strings(data) or ([] if known else PUBLICATIONS):
         record = find_source(argument, known | wanted)
         wanted[record.source] = record
-    if not (wanted := wanted or known):
-        raise UsageError("Give --data a file of questions.")
+    records = [
+        replace(
+            record,
+            columns=record.columns if record.kind in PUBLICATIONS else {**record.columns, **(columns or {})},
+            holdout=record.holdout if holdout is None else holdout,
+            benchmarks=benchmarks_for(record, as_strings(decontaminate)),
+        )
+        for record in (wanted or known).values()
+    ]
 
-    store = Store(layout, create=True)
+    store, shelf = Store(layout, create=True), BenchmarkShelf()
     with claim(layout.root / "ingest.lock", "Another ingest", wait=True):
         known = read_sources(store)
-        for record in wanted.values():
-            record = replace(record, columns=columns or record.columns)
-            record = record if holdout is None else replace(record, holdout=holdout)
-            _refresh(store, record, known.get(record.source))
+        records = [_refresh(store, record, known.get(record.source), shelf, bool(decontaminate)) for record in records]
     regrade(store)
-    return [summary for summary in summarise_sources(store) if summary.source in wanted]
+    for record in records:
+        if unchecked := [Benchmark.named(text).name for text in record.benchmarks_unchecked]:
+            log.warning(
+                "%s could not be checked for items of %s. Run `gpro-data download --benchmark all`, or give "
+                "--decontaminate NAME=PATH.",
+                record.source,
+                ", ".join(unchecked),
+            )
+    names = {record.source for record in records}
+    return [summary for summary in summarise_sources(store) if summary.source in names]
 
 
-def _refresh(store: Store, record: SourceRecord, stored: SourceRecord | None) -> None:
+def _refresh(
+    store: Store, record: SourceRecord, stored: SourceRecord | None, shelf: BenchmarkShelf, retry_benchmarks: bool
+) -> SourceRecord:
     source = open_source(record)
     fingerprint = content_key(READER_VERSION, grader_version(), dict(record.columns), record.kind, source.label)
     record = replace(record, fingerprint=fingerprint)
     watched = store.snapshot("SELECT path, stamp FROM watched_files WHERE source = ?", [record.source])
-    unchanged = (
-        stored is not None
-        and stored.fingerprint == fingerprint
-        and all(file_stamp(source.folder / row["path"]) == row["stamp"] for row in watched.rows)
+    reread = (
+        stored is None
+        or stored.fingerprint != fingerprint
+        or any(file_stamp(source.folder / row["path"]) != row["stamp"] for row in watched.rows)
     )
-    if unchanged and record == stored:
-        return
+    recheck = reread or record.leak_fingerprint != leak_fingerprint(record)
+    recheck |= retry_benchmarks and bool(record.benchmarks_unchecked)
+    if not recheck and record == stored:
+        return record
 
+    record, items = shelf.fetch(record) if recheck else (record, [])
     staging = store.layout.root / "staging"
     staging.mkdir(exist_ok=True)
     try:
-        if not unchanged:
+        if reread:
             stage_source(store, record.source, source, staging)
+        del source  # An archive's index is large.
         with store.open() as database:
             database.begin()
             save_source(database, record, store.layout.root)
-            if not unchanged:
+            if reread:
                 load_staged(database, record.source, staging)
+            if recheck:
+                record_leaks(database, record, items)
             rebuild_sample_index(database)
             database.commit()
     finally:
         shutil.rmtree(staging)
+    return record

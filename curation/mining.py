@@ -1,7 +1,7 @@
 """`mine`: ask the student every question, and find out how hard its failures are."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from ..store.database import Snapshot, Store
 from ..store.runs import Purpose, Run, save_run
 from ..store.sources import QuestionMaker
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
-from .ingest import ingest
+from .ingest import Paths, ingest
 
 if TYPE_CHECKING:
     from ..models.loading import ModelLoader
@@ -64,10 +64,11 @@ class MineResult:
 
 def mine(
     model: PathLike,
-    data: PathLike | Sequence[PathLike] = (),
+    data: Paths = (),
     *,
     columns: Mapping[str, str] | None = None,
     holdout: float | None = None,
+    decontaminate: Paths = (),
     limit: int | None = None,
     rollouts: int = 4,
     prompt: str | None = None,
@@ -92,7 +93,7 @@ def mine(
         temperature=temperature,
         seed=seed,
     )
-    sources = ingest(data, columns=columns, holdout=holdout, workspace=layout.root)
+    sources = ingest(data, columns=columns, holdout=holdout, decontaminate=decontaminate, workspace=layout.root)
     store = Store(layout)
     selection = {"sources": [source.source for source in sources], "limit": limit}
     chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({_CHOSEN})", selection)[0]["n"]

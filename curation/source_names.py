@@ -1,49 +1,83 @@
 """Matching each `--data` argument to a source of the workspace, or to a new one."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from ..core.errors import GproError, UsageError
 from ..data.fields import Columns
+from ..data.hub_datasets import HubDataset, split_reference
 from ..data.own_files import READERS
+from ..data.published import PUBLICATIONS, PublishedSource, download_publication
 from ..data.sources import OwnFile, Source
 from ..store.sources import SourceRecord
 
+_HUB_REFERENCE = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]*){0,2}")
+
+
+def is_hub_reference(text: str) -> bool:
+    path = Path(split_reference(text)[0])
+    return bool(_HUB_REFERENCE.fullmatch(text)) and not path.exists() and path.suffix.lower() not in READERS
+
+
+def publication_named(text: str) -> str | None:
+    return next((name for name, p in PUBLICATIONS.items() if text.lower() in (name, p.hub_id.lower())), None)
+
 
 def find_source(argument: str, known: Mapping[str, SourceRecord]) -> SourceRecord:
-    """`argument` is FILE, NAME=FILE, or the name of a known source."""
+    """`argument` is a known or published source's name, a file, a folder or a hub id, perhaps after NAME=."""
     name, location = "", argument
     if not Path(argument).expanduser().exists():
-        if argument in known:
+        if argument in known and (Path(known[argument].location).exists() or not publication_named(argument)):
             return known[argument]
         if "=" in argument:
             name, _, location = argument.partition("=")
-    path = Path(location).expanduser()
-    if not path.is_file():
-        raise GproError(f"No data file at {path.absolute()}. Check --data.")
-    if path.suffix.lower() not in READERS:
-        raise UsageError(f"{path.name} is not a kind of file that can be read. Save it as one of {', '.join(READERS)}.")
-    # The folder is resolved but not the file: images lie beside a link, not beside its target.
-    path = path.parent.resolve() / path.name
-    name = name or _name_for(path, known)
+    kind, location = _kind_and_location(publication_named(name), location)
+    name = kind if kind in PUBLICATIONS else name or _name_for(location, known)
     if name in known:
-        return replace(known[name], kind="file", location=str(path))
-    return SourceRecord(name, "file", str(path))
+        return replace(known[name], kind=kind, location=location)
+    return SourceRecord(name, kind, location)
 
 
-def _name_for(path: Path, known: Mapping[str, SourceRecord]) -> str:
+def _kind_and_location(publication: str | None, location: str) -> tuple[str, str]:
+    path = Path(location).expanduser()
+    if publication and not path.is_dir():
+        raise GproError(f"No folder at {path.absolute()}. Give {publication}= the folder that holds its files.")
+    if path.is_dir():
+        inside = (name for name, each in PUBLICATIONS.items() if (path / each.rows_file).is_file())
+        return publication or next(inside, "dataset"), str(path.resolve())
+    if path.is_file():
+        if path.suffix.lower() not in READERS:
+            raise UsageError(f"{path.name} cannot be read. Save it as one of {', '.join(READERS)}.")
+        # The folder is resolved but not the file: images lie beside a link, not beside its target.
+        return "file", str(path.parent.resolve() / path.name)
+    if publication := publication_named(location):
+        return publication, str(download_publication(publication))
+    if is_hub_reference(location):
+        return "dataset", location
+    raise GproError(f"No data at {path.absolute()}. Check --data: a file, a hub id, or {', '.join(PUBLICATIONS)}.")
+
+
+def _name_for(location: str, known: Mapping[str, SourceRecord]) -> str:
     for record in known.values():
-        if record.location == str(path):
+        if record.location == location:
             return record.source
+    if not (path := Path(location)).is_absolute():
+        return location
     vanished = [r for r in known.values() if Path(r.location).name == path.name and not Path(r.location).exists()]
     if vanished:  # The same file, moved. Of several, the one whose old path ends most alike.
         return max(vanished, key=lambda r: len(set(Path(r.location).parts[-3:]) & set(path.parts[-3:]))).source
     names = (path.stem, f"{path.parent.name}/{path.stem}", f"{path.parent.name}/{path.name}")
-    return next((name for name in names if name not in known), str(path))
+    return next((name for name in names if name not in known and name not in PUBLICATIONS), location)
 
 
 def open_source(record: SourceRecord) -> Source:
-    if not Path(record.location).is_file():
-        raise GproError(f"{record.source} is no longer at {record.location}. Give --data its new place.")
-    return OwnFile(Path(record.location), Columns(record.columns))
+    path = Path(record.location)
+    if path.is_absolute() and not path.exists():
+        raise GproError(f"{record.source} is no longer at {path}. Point at it with --data {record.source}=NEW_PLACE.")
+    if record.kind in PUBLICATIONS:
+        return PublishedSource(record.kind, path)
+    if record.kind == "dataset":
+        return HubDataset(record.location, Columns(record.columns))
+    return OwnFile(path, Columns(record.columns))

@@ -39,6 +39,13 @@ SCHEMA = pa.schema(
 )
 
 
+class Decontamination(StrictModel):
+    """The benchmarks that a source's rows were checked against, and those that they should have been."""
+
+    checked: list[str]
+    not_checked: list[str]
+
+
 class Manifest(StrictModel):
     format_version: int = FORMAT_VERSION
     id: str
@@ -50,6 +57,7 @@ class Manifest(StrictModel):
     kinds: dict[str, int]
     sources: dict[str, int]
     teachers: dict[str, int]
+    decontamination: dict[str, Decontamination]  # By source.
     notes: list[str]
     files: dict[str, list[str]]  # By split.
 

@@ -18,7 +18,12 @@ from .rows import DataRow
 
 REQUIRED = ("question", "answer", "image")
 FIELDS = (*REQUIRED, "id", "choices", "category", "solution", "description", "facts")
-_OTHER_NAMES = {"image": ("images",), "choices": ("options",), "answer": ("answers",)}
+# The first name that is present wins. Hub data sets often keep a dead path in `image`.
+_USUAL_NAMES = {
+    "image": ("decoded_image", "image", "images"),
+    "choices": ("choices", "options"),
+    "answer": ("answer", "answers"),
+}
 # Longer than any path, so such text can only be an encoded image.
 _LONGEST_PATH = 4096
 _BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")
@@ -38,7 +43,7 @@ class Columns:
                 raise UsageError(f"--column has no field {field!r}. The fields are {', '.join(FIELDS)}.")
         self._renamed = dict(renamed)
         self._names = {
-            field: (fold(renamed[field]),) if field in renamed else (field, *_OTHER_NAMES.get(field, ()))
+            field: (fold(renamed[field]),) if field in renamed else _USUAL_NAMES.get(field, (field,))
             for field in FIELDS
             if renamed.get(field) != ""
         }
@@ -60,9 +65,9 @@ class Columns:
         folded = [fold(name) for name in shown]
         for field, names in self._names.items():
             if any(folded.count(name) > 1 for name in names):
-                raise GproError(f"{where} has two columns called {names[0]!r}. Rename one of them.")
+                raise GproError(f"{where} has two columns for the {field}. Rename one of them.")
             if (field in REQUIRED or field in self._renamed) and not set(names) & set(folded):
-                close = difflib.get_close_matches(names[0], shown, n=1)
+                close = difflib.get_close_matches(self._renamed.get(field, field), shown, n=1)
                 text_only = ", or --column image= if there are no images" if field == "image" else ""
                 raise GproError(
                     f"{where} has no column {self._renamed.get(field, field)!r}; it has "

@@ -5,7 +5,7 @@ import io
 import math
 import warnings
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..core.errors import RowError, first_line
 from ..core.records import Picture
@@ -26,7 +26,7 @@ def decode_image(content: bytes) -> Image.Image:
         image = ImageOps.exif_transpose(opened)
     except Image.DecompressionBombError as error:
         raise RowError("oversized image", f"more than {MAX_PIXELS:,} pixels") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise RowError("not an image", f"expected one of {', '.join(FORMATS)}") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise RowError("broken image", first_line(error)) from error

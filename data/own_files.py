@@ -92,13 +92,17 @@ def _read_json(path: Path, columns: Columns) -> Iterator[Positioned]:
     return rows_of(enumerate(content if isinstance(content, list) else [content], 1), columns, path.name)
 
 
+def arrow_records(table: pa.Table | pa.RecordBatch) -> list[dict[str, Any]]:
+    # Through their shortest text, or a float32 36.9 would become 36.900001525878906.
+    columns = [column.cast(pa.string()) if pa.types.is_float32(column.type) else column for column in table.columns]
+    return list(pa.table(columns, names=table.schema.names).to_pylist())
+
+
 def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
             for batch in file.iter_batches(batch_size=256):
-                # Through their shortest text, or a float32 36.9 would become 36.900001525878906.
-                cells = [c.cast(pa.string()) if pa.types.is_float32(c.type) else c for c in batch.columns]
-                yield from pa.RecordBatch.from_arrays(cells, names=batch.schema.names).to_pylist()
+                yield from arrow_records(batch)
     except pa.ArrowException as error:
         raise GproError(f"{path.name} is not a whole Parquet file; copy it again ({first_line(error)})") from error
 

@@ -22,7 +22,7 @@ INITIAL_SHARES = (0.73, 0.17, 0.10)  # The paper's fast, perception and reasonin
 
 def _heads(states: Tensor) -> Tensor:
     """[B, T, width] to [B, heads, T, HEAD_SIZE]."""
-    return states.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
+    return torch.unflatten(states, -1, (-1, HEAD_SIZE)).transpose(1, 2)
 
 
 def _attend(queries: Tensor, keys_and_values: Tensor, mask: Tensor | None = None) -> Tensor:

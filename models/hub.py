@@ -1,17 +1,15 @@
 """Getting a model's files from the Hugging Face hub, without the network once they are cached."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError
 
+from ..core.downloads import HUB_ERRORS, announce_download
 from ..core.errors import GproError, first_line
-
-log = logging.getLogger(__name__)
 
 # No pickled weights, and none of the exports to other formats that some repositories also hold.
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
@@ -21,7 +19,7 @@ _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
 def _explained(hub_id: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, HFValidationError) as error:
+    except HUB_ERRORS as error:
         raise GproError(
             f"Cannot get the model {hub_id!r} from the hub: check its name, the network and `hf auth login`, "
             f"or give --model a folder ({first_line(error)})"
@@ -46,7 +44,8 @@ def model_folder(location: str) -> Path:
             cached = Path(snapshot_download(location, allow_patterns=_MODEL_FILES, local_files_only=True))
             if _is_whole(cached):
                 return cached
-        log.info("Downloading %s.", location)
+        files = snapshot_download(location, allow_patterns=_MODEL_FILES, dry_run=True)
+        announce_download(location, sum(file.file_size or 0 for file in files if file.will_download))
         return Path(snapshot_download(location, allow_patterns=_MODEL_FILES))
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -51,7 +52,7 @@ def load_backbone(spec: ModelSpec) -> Backbone:
     transformers.logging.disable_progress_bar()
     try:
         processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+        loaded: Any = transformers.AutoModelForImageTextToText.from_pretrained(
             folder,
             dtype=dtype,
             device_map=device,
@@ -63,6 +64,7 @@ def load_backbone(spec: ModelSpec) -> Backbone:
         raise GproError(f"{spec.name} does not fit in the memory of {device}. Use a smaller model.") from error
     except (OSError, ValueError, SafetensorError) as error:
         raise GproError(f"Cannot load {spec.name}; check its files ({first_line(error)})") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers fills these in at random, and only warns.
         raise GproError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Copy the model again.")
     if device.type == "cpu":

@@ -28,7 +28,7 @@ class Packing:
         if self._index is not None:
             blank = packed.new_zeros(self.batch * self.length, *packed.shape[1:])
             packed = blank.index_copy_(0, self._index, packed)
-        return packed.unflatten(0, (self.batch, self.length))
+        return torch.unflatten(packed, 0, (self.batch, self.length))
 
     def spread(self, per_row: Tensor) -> Tensor:
         """[batch, ...] to [tokens, ...]: each token gets its row's value."""

@@ -13,7 +13,9 @@ CREATE TABLE sources (
     -- What to check for leaks, and which of those could be checked.
     benchmarks VARCHAR[] NOT NULL,
     benchmarks_checked VARCHAR[] NOT NULL,
+    -- Of how the rows were read, and of what they were checked against.
     fingerprint VARCHAR NOT NULL,
+    leak_fingerprint VARCHAR NOT NULL,
     added_at TIMESTAMP NOT NULL DEFAULT current_timestamp
 );
 
@@ -61,7 +63,7 @@ CREATE TABLE image_files (
 -- Group keys of rows that were ever held out. Nothing is removed, so a test row stays one.
 CREATE TABLE reserved_keys (key VARCHAR NOT NULL);
 
-CREATE TABLE leaks (input_id VARCHAR NOT NULL, benchmark VARCHAR NOT NULL, item VARCHAR NOT NULL);
+CREATE TABLE leaks (source VARCHAR NOT NULL, input_id VARCHAR NOT NULL, benchmark VARCHAR NOT NULL, item VARCHAR NOT NULL);
 
 -- One row a distinct sample, derived from the tables above after each ingest.
 CREATE TABLE sample_index (

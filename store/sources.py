@@ -27,6 +27,11 @@ class SourceRecord:
     benchmarks: tuple[str, ...] = ()
     benchmarks_checked: tuple[str, ...] = ()
     fingerprint: str = ""
+    leak_fingerprint: str = ""
+
+    @property
+    def benchmarks_unchecked(self) -> list[str]:
+        return [name for name in self.benchmarks if name not in self.benchmarks_checked]
 
     @property
     def folder(self) -> Path:
@@ -51,6 +56,7 @@ def read_sources(store: Store) -> dict[str, SourceRecord]:
             tuple(row["benchmarks"]),
             tuple(row["benchmarks_checked"]),
             row["fingerprint"],
+            row["leak_fingerprint"],
         )
     return records
 

@@ -16,7 +16,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """No test sees the developer's keys, servers or workspace."""
+    """No test sees the developer's keys, workspace or caches, or reaches the hub for data."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache" / "assets"))
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache" / "datasets")
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "GPRO_SERVER_API_KEY", "GPRO_WORKSPACE", "GPRO_DTYPE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)

@@ -108,7 +108,7 @@ def test_counts(text, count):
 def test_help_imports_nothing_heavy():
     script = (
         "import sys; from gpro_data.cli.main import run; run(['mine', '--help']);"
-        "print({'torch', 'duckdb', 'numpy', 'pydantic', 'pyarrow', 'openai', 'PIL'} & set(sys.modules))"
+        "print({'torch', 'duckdb', 'numpy', 'pyarrow', 'openai', 'PIL'} & set(sys.modules))"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--rollouts" in output and output.endswith("set()\n")

@@ -1,0 +1,47 @@
+"""`download`: fetch what later stages need, so that compute nodes need no network."""
+
+from collections.abc import Sequence
+
+from ..core.errors import UsageError
+from ..core.layout import Layout, PathLike
+from ..data.benchmarks import BENCHMARKS, Benchmark
+from ..data.hub_datasets import load_splits, split_reference
+from ..data.published import PUBLICATIONS, download_publication
+from ..models.catalog import resolve_model
+from ..models.hub import model_folder
+from .source_names import is_hub_reference, publication_named
+
+
+def download(
+    *,
+    models: Sequence[str] = (),
+    data: Sequence[str] = (),
+    benchmarks: Sequence[str] = (),
+    workspace: PathLike | None = None,
+) -> dict[str, str]:
+    """Return where each thing now is. With nothing named, fetch the three published sources.
+
+    A published source brings the five benchmarks with it, since it is checked against them.
+    """
+    data = data if models or data or benchmarks else list(PUBLICATIONS)
+    for text in data:
+        if not publication_named(text) and not is_hub_reference(text):
+            raise UsageError(f"{text} is nothing to download. Give one of {', '.join(PUBLICATIONS)}, or a hub id.")
+    if "all" in benchmarks or any(map(publication_named, data)):
+        benchmarks = list(BENCHMARKS)
+    wanted = list(map(Benchmark.named, benchmarks))
+    for benchmark in wanted:
+        benchmark.check_exists()
+
+    places = {}
+    for spec in [resolve_model(model, Layout.at(workspace)) for model in models]:
+        places[spec.name] = str(model_folder((spec.base or spec).location))
+    for text in data:
+        if name := publication_named(text):
+            places[name] = str(download_publication(name))
+        else:
+            hub_id, config, _ = split_reference(text)
+            places[text] = f"{sum(map(len, load_splits(hub_id, config).values())):,} rows in the datasets cache"
+    for benchmark in wanted:
+        places[benchmark.name] = f"{len(benchmark.items()):,} items, indexed in {benchmark.cache_file.parent}"
+    return places

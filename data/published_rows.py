@@ -1,0 +1,131 @@
+"""One record of each of the three published sources, as a row without that source's boilerplate."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.errors import RowError
+from ..core.records import IMAGE_MARKER
+from .options import split_options
+from .rows import DataRow
+
+Record = Mapping[str, Any]
+
+_VIRL_BOILERPLATE = re.compile(
+    r"""(?:/n)?Based\ on\ the\ given\ images,\ answer\ the\ following\ question\.
+      | The\ (?:below|above)\ problem\ is\ with\ the\ following\ images:""",
+    re.VERBOSE,
+)
+# A line that asks for the option's letter alone would contradict a prompt that asks for working.
+_LETTER_ONLY = re.compile(
+    r"^(?:Select|Answer|Please|Simply|Your answer|Provide|Respond|Reply|Give|Output|Indicate|Only|Just)\b"
+    r"(?=[^\n?]*\bletter\b)(?=[^\n]*\b(?:only|directly|solely|typing)\b)(?![^\n]*\b(?:figure|image|diagram)\b)"
+    r"[^\n?]{0,110}$",
+    re.MULTILINE,
+)
+_LEADING_MARKERS = re.compile(rf"\A(?:\s*{IMAGE_MARKER})+")
+_TRAILING_MARKERS = re.compile(rf"(?:\s*{IMAGE_MARKER})+\s*\Z")
+# A backslash and n that do not start a LaTeX command.
+_SPELT_NEWLINE = re.compile(r"(?<!\\)\\n(?![a-z]|[RL](?:ight|eft))")
+_HINT = re.compile(r"\AHint: Please answer the question[^\n]*\n")
+_FINAL_ANSWER = "### The final answer is:"
+_MULBERRY_INSTRUCTION = re.compile(
+    rf"Generate an image description based on the question\..*?{_FINAL_ANSWER}"
+    r"|Based on the image, directly select the correct answer for the following question:",
+    re.DOTALL,
+)
+_RETHINK = "I think I have made a mistake. Let me rethink it."
+
+
+def _without_label(text: str) -> str:
+    return text.strip().removeprefix("Question:").strip()
+
+
+def _names(images: str | list[str]) -> tuple[str, ...]:
+    return (images,) if isinstance(images, str) else tuple(name.strip() for name in images)
+
+
+def _turns(messages: list[Record], text: str) -> tuple[str, str]:
+    if len(messages) != 2:
+        raise RowError("unexpected layout", f"{len(messages)} turns, where a question and an answer are expected")
+    return messages[0][text], messages[1][text]
+
+
+def virl39k_row(record: Record) -> DataRow:
+    images = _names(record["image"])
+    text = record["question"]
+    if _SPELT_NEWLINE.search(text):  # These rows were escaped once too often, backslashes and all.
+        text = re.sub(r"\\\\(?=\S)", r"\\", _SPELT_NEWLINE.sub("\n", text))
+    text = _VIRL_BOILERPLATE.sub("", text)
+    # Images go first unless markers place them inside the text.
+    outer = _TRAILING_MARKERS.sub("", _LEADING_MARKERS.sub("", text))
+    if IMAGE_MARKER not in outer or text.count(IMAGE_MARKER) != len(images):
+        text = outer.replace(IMAGE_MARKER, "")
+    gold = record["answer"].strip()
+    if gold.startswith("\\boxed{") and gold.endswith("}"):
+        gold = gold[len("\\boxed{") : -1].strip()
+    text = _LETTER_ONLY.sub("", text.strip()).strip() or text
+    question, choices = split_options(_without_label(text), gold)
+    qid, source = record["qid"], record["source"]
+    return DataRow(
+        question,
+        (gold,) if gold else (),
+        # DeepScaleR is text-only maths, published with a blank stand-in image.
+        images=() if source == "DeepScaleR" else images,
+        choices=choices,
+        id=qid,
+        category=record["category"],
+        twin="virl39k " + qid.replace("Converted-", "-", 1),
+    )
+
+
+def mathv360k_row(record: Record) -> DataRow:
+    asked, answered = _turns(record["conversations"], "value")
+    gold = answered.strip().removeprefix("The answer is").strip()
+    text = _without_label(_HINT.sub("", asked.replace(IMAGE_MARKER, "").strip()))
+    stem, heading, listed = text.rpartition("\nChoices:\n")
+    _, choices = split_options(heading + listed, gold) if heading else ("", ())
+    return DataRow(
+        stem.strip() if choices else text,
+        (gold,) if gold else (),
+        images=_names(record["image"]),
+        choices=choices,
+        id=None if record.get("id") is None else str(record["id"]),
+        category=record["image"].partition("/")[0],
+    )
+
+
+def mulberry_row(record: Record) -> DataRow:
+    asked, answered = _turns(record["messages"], "content")
+    working, marker, gold = answered.rpartition(_FINAL_ANSWER)
+    if not marker:
+        raise RowError("empty answer", f"no line {_FINAL_ANSWER!r}")
+    gold = gold.strip()
+    question, choices = split_options(
+        _without_label(_MULBERRY_INSTRUCTION.sub("", asked.replace(IMAGE_MARKER, ""))), gold
+    )
+    gold = _mulberry_gold(gold, choices)
+    images = tuple(name.removeprefix("mulberry_images/") for name in _names(record["images"]))
+    if any(name.startswith("mathvision/") for name in images):  # MathVision has only test splits.
+        raise RowError("benchmark leak", f"mathvision item {images[0]}")
+    return DataRow(
+        question,
+        (gold,) if gold else (),
+        images=images,
+        choices=choices,
+        category=images[0].partition("/")[0] if images else None,
+        solution=f"{_without_wrong_steps(working).strip()}\n\n{_FINAL_ANSWER}\n{gold}",
+    )
+
+
+def _mulberry_gold(gold: str, choices: tuple[str, ...]) -> str:
+    """The gold is a model's own last words, such as `B: 45` or `58°.`"""
+    gold = re.sub(r"\A\*\*(.*)\*\*\Z", r"\1", gold.removesuffix(".").strip()).removesuffix(".")
+    label = re.match(r"\(?([A-Z])(?:[.:)]\s|\)?\Z)", gold)
+    return label[1] if label and choices else gold
+
+
+def _without_wrong_steps(working: str) -> str:
+    """A reflection row holds a deliberately wrong section, then an admission, then the right sections."""
+    *mistaken, rest = working.split(_RETHINK)
+    return "".join(part.rpartition("###")[0] for part in mistaken) + rest.lstrip()
