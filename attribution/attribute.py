@@ -9,10 +9,9 @@ from ..core.claims import claim
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
 from ..core.progress import Progress
-from ..inference.backends import start_backend
+from ..inference.backends import choose_engine
 from ..inference.regrading import regrade
 from ..inference.tasks import Backend
-from ..models.catalog import resolve_model
 from ..store.database import Store
 from ..store.runs import Run, mined_run
 from ..store.summaries import RunSummary, summarise_run
@@ -52,7 +51,7 @@ def attribute(
     regrade(store)
     if teacher == PROBE:
         if summarise_run(store, run.run_id).failed:
-            _probe(store, run, limit, loader)
+            _probe(store, run, limit, servers, loader)
         return _result(store, run, teacher, PROBE)
 
     from ..inference.endpoints import require_key
@@ -76,7 +75,7 @@ def attribute(
     return _result(store, run, teacher, asked.key)
 
 
-def _probe(store: Store, run: Run, limit: int | None, loader: "ModelLoader | None") -> None:
+def _probe(store: Store, run: Run, limit: int | None, servers: Sequence[str], loader: "ModelLoader | None") -> None:
     failures = list(read_failures(store, run.run_id, limit, probeable=True)[1])
     if not failures:
         raise GproError(
@@ -86,10 +85,11 @@ def _probe(store: Store, run: Run, limit: int | None, loader: "ModelLoader | Non
         )
 
     def start_student() -> Backend:
-        spec = resolve_model(run.location, store.layout)
-        if spec.identity != run.identity:
+        served_at = (servers or run.servers) if run.servers else ()
+        engine = choose_engine(run.model, store.layout, servers=served_at, loader=loader)
+        if engine.spec.identity != run.identity:
             raise GproError(f"{run.location} has changed since it was mined. Mine it again before probing.")
-        return start_backend(spec, loader)
+        return engine.start()
 
     # Responses to probes are kept, so all labels are derived anew for free, and follow edited facts.
     labels = probe_failures(store, run, start_student, failures)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import tomllib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -82,26 +81,12 @@ def ask_teacher(
 ) -> None:
     """Hand each outcome to `keep`. A failure that meets only passing trouble gets none, and stays pending."""
     client = ChatClient(teacher.endpoint)
-    takes_schema = True
     left_pending: list[RowError] = []
-
-    async def complete(body: Json) -> ChatReply:
-        nonlocal takes_schema
-        if takes_schema:
-            try:
-                return await client.complete(body)
-            except Rejected as error:
-                if not re.search("response_format|json_schema", error.detail):
-                    raise
-                takes_schema = False  # The prompt describes the reply too.
-        return await client.complete({name: value for name, value in body.items() if name != "response_format"})
 
     async def label(failure: Failure) -> None:
         try:
-            keep(
-                failure,
-                label_of(await complete(await asyncio.to_thread(teacher.request, failure, fit)), failure),
-            )
+            body = await asyncio.to_thread(teacher.request, failure, fit)
+            keep(failure, label_of(await client.complete(body, {"response_format": {}}), failure))
         except Rejected as error:
             keep(failure, Label(problem=error.reason, evidence=error.detail))
         except RowError as error:

@@ -125,6 +125,11 @@ def mine(
     max_pixels: Annotated[int | None, typer.Option(help="The pixel budget of an image. Default: by model.")] = None,
     temperature: Annotated[float, typer.Option(help="For the sampled attempts.")] = 1.0,
     seed: Annotated[int, typer.Option(help="For the sampled attempts.")] = 0,
+    server: Servers = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="Requests in flight. Default: 64 a server.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Use every GPU of a Ray cluster, or of this machine: `local`.")
+    ] = None,
     workspace: Workspace = None,
 ) -> None:
     """Ask the student each question, grade its answers and store them."""
@@ -144,6 +149,9 @@ def mine(
         max_pixels=max_pixels,
         temperature=temperature,
         seed=seed,
+        servers=server or (),
+        concurrency=concurrency,
+        ray=ray,
         workspace=workspace,
     )
     views.show_mined(result, workspace)

@@ -12,6 +12,7 @@ from .settings import first_problem
 class Environment(BaseSettings):
     model_config = SettingsConfigDict(env_ignore_empty=True)
 
+    device: str | None = Field(default=None, alias="GPRO_DEVICE", pattern=r"^(cpu|cuda(:\d+)?)$")
     dtype: Literal["float32", "bfloat16"] | None = Field(default=None, alias="GPRO_DTYPE")
     server_api_key: SecretStr | None = Field(default=None, alias="GPRO_SERVER_API_KEY")
     openai_api_key: SecretStr | None = Field(default=None, alias="OPENAI_API_KEY")

@@ -1,7 +1,7 @@
 """`mine`: ask the student every question, and find out how hard its failures are."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -10,11 +10,10 @@ from ..core.claims import claim
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
 from ..core.progress import Progress
-from ..inference.backends import start_backend
+from ..inference.backends import choose_engine
 from ..inference.regrading import regrade
 from ..inference.runner import run_tasks
 from ..inference.tasks import Task
-from ..models.catalog import resolve_model
 from ..store.database import Snapshot, Store
 from ..store.runs import Purpose, Run, save_run
 from ..store.sources import QuestionMaker
@@ -76,6 +75,9 @@ def mine(
     max_pixels: int | None = None,
     temperature: float = 1.0,
     seed: int = 0,
+    servers: Sequence[str] = (),
+    concurrency: int | None = None,
+    ray: str | None = None,
     workspace: PathLike | None = None,
     loader: "ModelLoader | None" = None,
 ) -> MineResult:
@@ -83,7 +85,8 @@ def mine(
     if rollouts < 0 or (limit is not None and limit < 1) or not 0 < temperature <= 2:
         raise UsageError("--limit must be at least 1, --rollouts at least 0, and --temperature above 0, up to 2.")
     layout = Layout.at(workspace)
-    spec = resolve_model(model, layout)
+    engine = choose_engine(model, layout, servers=servers, concurrency=concurrency, ray=ray, loader=loader)
+    spec = engine.spec
     run = Run(
         purpose=Purpose.MINE,
         model=spec.name,
@@ -92,7 +95,10 @@ def mine(
         ask=spec.asked(prompt, max_new_tokens, max_pixels),
         temperature=temperature,
         seed=seed,
+        servers=engine.servers,
     )
+    if not data and not layout.database.exists():
+        engine.check()  # Before hours go into downloading the published sources.
     sources = ingest(data, columns=columns, holdout=holdout, decontaminate=decontaminate, workspace=layout.root)
     store = Store(layout)
     selection = {"sources": [source.source for source in sources], "limit": limit}
@@ -100,10 +106,11 @@ def mine(
     if not chosen:
         raise GproError("Every row is held out or rejected, so there is nothing to mine. Give --data other rows.")
 
-    backend = cache(lambda: start_backend(spec, loader))
+    backend = cache(engine.start)
     with claim(layout.root / f"run-{run.run_id}.lock", f"Mining {run.model} in this way"):
         # Rows that differ only in their gold are asked once. Grading the rest may turn up more failures.
         while (pending := store.snapshot(_PENDING, selection | {"run_id": run.run_id, "rollouts": rollouts})).count:
+            log.info("%s of %s rows to mine with %s.", f"{pending.count:,}", f"{chosen:,}", run.model)
             started, tasks = backend(), _tasks(pending, QuestionMaker(store), rollouts)
             save_run(store, run)
             run_tasks(store, run, started, tasks, Progress("Mining", chosen, done=chosen - pending.count))

@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import warnings
+from contextlib import suppress
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -14,6 +15,7 @@ from ..core.settings import ImageFit
 MAX_PIXELS = 64_000_000
 # Formats whose Pillow plugins start no other program (EPS would run Ghostscript).
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_PLAIN_PNG_CHUNKS = {b"IHDR", b"IDAT", b"IEND", b"pHYs"}
 
 
 def decode_image(content: bytes) -> Image.Image:
@@ -60,7 +62,33 @@ def fitted_size(width: int, height: int, fit: ImageFit) -> tuple[int, int]:
 
 
 def prepare_image(picture: Picture, fit: ImageFit) -> Image.Image:
-    image = decode_image(picture.read())
+    return _fitted(decode_image(picture.read()), fit)
+
+
+def image_to_send(picture: Picture, fit: ImageFit) -> tuple[str, bytes]:
+    """A media type and a file with exactly the prepared pixels, and nothing of where or when it was made."""
+    content = picture.read()
+    with suppress(OSError), Image.open(io.BytesIO(content), formats=("PNG", "JPEG")) as header:
+        is_ready = header.mode in ("RGB", "L") and header.size == fitted_size(*header.size, fit)
+        if is_ready and _holds_only_pixels(header, content):
+            return Image.MIME[header.format or ""], content
+    image, png = _fitted(decode_image(content), fit), io.BytesIO()
+    image.info.clear()
+    image.save(png, "PNG", compress_level=1)
+    return "image/png", png.getvalue()
+
+
+def _holds_only_pixels(header: Image.Image, content: bytes) -> bool:
+    if header.format == "PNG":  # Its notes may follow the pixels, where reading the header does not find them.
+        place = 8
+        while content[place + 4 : place + 8] in _PLAIN_PNG_CHUNKS:
+            place += 12 + int.from_bytes(content[place : place + 4])
+        return place == len(content)
+    segments = {name for name, _ in getattr(header, "applist", ())}
+    return header.format == "JPEG" and segments <= {"APP0"} and content.endswith(b"\xff\xd9")
+
+
+def _fitted(image: Image.Image, fit: ImageFit) -> Image.Image:
     # Each family's own filter: SmolVLM takes squares by Lanczos, Qwen resizes bicubically.
     resample = Image.Resampling.LANCZOS if fit.square else Image.Resampling.BICUBIC
     return image.resize(fitted_size(image.width, image.height, fit), resample)

@@ -1,12 +1,11 @@
 """Comparing a checkpoint with its base on the workspace's held-out rows."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from ..core.errors import GproError
 from ..core.layout import Layout, PathLike
-from ..inference.backends import start_backend
+from ..inference.backends import Engine
 from ..inference.runner import answer_once
 from ..models.catalog import resolve_model
 from ..store.database import Store
@@ -45,7 +44,7 @@ def compare_with_base(
             identity=spec.identity,
             ask=trained.ask,
         )
-        attempts = answer_once(store, run, partial(start_backend, spec, loader), questions, "Evaluating")
+        attempts = answer_once(store, run, Engine(spec, loader=loader).start, questions, "Evaluating")
         if not (answered := [attempt for attempt in attempts if attempt is not None]):
             raise GproError("No held-out row could be asked. Reserve some with `gpro-data ingest --holdout 0.1`.")
         scores.append(score_attempts(spec.name, answered))

@@ -1,15 +1,76 @@
-"""Starting the back end that a run is to be answered by."""
+"""Choosing what answers for a model: this process, servers, or a Ray cluster."""
 
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from ..models.catalog import ModelSpec
+from ..core.errors import GproError, UsageError
+from ..core.layout import Layout, PathLike
+from ..models.catalog import FAMILY_NAMES, ModelSpec, resolve_model, resolve_served_model
+from .endpoints import server_endpoint
 from .tasks import Backend
 
 if TYPE_CHECKING:
     from ..models.loading import ModelLoader
 
+log = logging.getLogger(__name__)
 
-def start_backend(spec: ModelSpec, loader: "ModelLoader | None") -> Backend:
-    from .local import LocalBackend  # Imports torch, which a run with nothing to do should not wait for.
+REQUESTS_PER_SERVER = 64
 
-    return LocalBackend(spec, loader)
+
+@dataclass(frozen=True)
+class Engine:
+    """Each back end is imported when it starts: a run with nothing to do should not wait for torch."""
+
+    spec: ModelSpec
+    servers: tuple[str, ...] = ()
+    concurrency: int | None = None
+    ray: str | None = None
+    loader: "ModelLoader | None" = None
+
+    def check(self) -> None:
+        """Refuse now a model that this machine could not run."""
+        if not self.servers and self.ray in (None, "local"):
+            from ..models.placement import place_model
+
+            place_model(self.spec)
+
+    def start(self) -> Backend:
+        if self.servers:
+            from .served import ServedBackend
+
+            concurrency = self.concurrency or REQUESTS_PER_SERVER * len(self.servers)
+            return ServedBackend(self.spec, server_endpoint(self.servers), concurrency)
+        if self.ray:
+            from .cluster import ClusterBackend
+
+            return ClusterBackend(self.spec, self.ray)
+        from .local import LocalBackend
+
+        return LocalBackend(self.spec, self.loader)
+
+
+def choose_engine(
+    model: PathLike,
+    layout: Layout,
+    *,
+    servers: Sequence[str] = (),
+    concurrency: int | None = None,
+    ray: str | None = None,
+    loader: "ModelLoader | None" = None,
+) -> Engine:
+    if ray and servers:
+        raise UsageError("Give --server or --ray, not both: several servers need no Ray.")
+    if concurrency is not None and concurrency < 1:
+        raise UsageError("--concurrency must be at least 1.")
+    if ray and find_spec("ray") is None:
+        raise GproError('--ray needs the ray extra. In the project\'s folder, run: pip install ".[ray]"')
+    if not servers:
+        return Engine(resolve_model(model, layout), ray=ray, loader=loader)
+    spec, trainable = resolve_served_model(os.fspath(model))
+    if not trainable:
+        log.info("%s can be diagnosed and exported, but not trained unless it is a %s model.", spec.name, FAMILY_NAMES)
+    return Engine(spec, server_endpoint([servers] if isinstance(servers, str) else servers).urls, concurrency)

@@ -1,29 +1,26 @@
 """The parts of the chat-completions protocol that are used: messages in, choices out."""
 
 import base64
-import io
 from typing import Any
 
 from pydantic import BaseModel, Field, field_validator
 
 from ..core.records import Message
 from ..core.settings import ImageFit
-from ..data.images import prepare_image
+from ..data.images import image_to_send
 
 Json = dict[str, Any]
 
 
 def user_content(message: Message, fit: ImageFit, detail: str | None = None) -> list[Json]:
-    """Images go as PNG, resized here: the server then sees the student's very pixels, and no metadata."""
+    """Images are resized here: servers ignore or refuse a pixel budget that comes with a request."""
     content: list[Json] = []
     for part in message.parts():
         if isinstance(part, str):
             content.append({"type": "text", "text": part})
             continue
-        image, png = prepare_image(part, fit), io.BytesIO()
-        image.info.clear()
-        image.save(png, "PNG", compress_level=1)
-        url = "data:image/png;base64," + base64.b64encode(png.getbuffer()).decode()
+        media_type, encoded = image_to_send(part, fit)
+        url = f"data:{media_type};base64,{base64.b64encode(encoded).decode()}"
         content.append({"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})})
     return content
 

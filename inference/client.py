@@ -5,8 +5,10 @@ import email.utils
 import json
 import logging
 import random
+import re
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import openai
@@ -26,6 +28,10 @@ _OUT_OF_MONEY = {
     "project_spend_limit_exceeded",
     "organization_usage_limit_exceeded",
 }
+_REFUSAL = re.compile(
+    r"(?i)unsupported|not supported|not support|unexpected|unknown|unrecogni[sz]ed|not permitted|must be (?:1|one)\b"
+    r"|only (?:one|1|n ?= ?1)\b|cannot be greater|invalid value"
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,10 @@ class GaveUp(RowError):
     """The request kept failing, but may work another day."""
 
 
+class NoSuchModel(GproError):
+    pass
+
+
 class Stopping(Exception):
     """The job is ending, so the request was not sent."""
 
@@ -62,6 +72,7 @@ class _Server:
     busy: int = 0
     failures: int = 0
     resting_until: float = 0.0
+    refused: set[str] = field(default_factory=set)  # Optional parameters that it does not take.
 
 
 class ChatClient:
@@ -94,8 +105,11 @@ class ChatClient:
         for server in self._servers:
             await server.api.close()
 
-    async def complete(self, body: Json) -> ChatReply:
-        """Raises Rejected or GaveUp for this request alone, and GproError when no request can succeed."""
+    async def complete(self, body: Json, optional: Mapping[str, Json]) -> ChatReply:
+        """Raises Rejected or GaveUp for this request alone, and GproError when no request can succeed.
+
+        `optional` names the parameters that a server may refuse, each with those to send in its place.
+        """
         strikes = 0
 
         def out_of_attempts(state: RetryCallState) -> bool:
@@ -112,7 +126,7 @@ class ChatClient:
             reraise=True,
         )
         try:
-            return await retrying(self._attempt, body)
+            return await retrying(self._attempt, body, optional)
         except _TryAgain as error:
             raise GaveUp("server error", str(error)) from error
 
@@ -133,19 +147,26 @@ class ChatClient:
             await self._sleep(min(server.resting_until for server in self._servers) - now)
         raise Stopping
 
-    async def _attempt(self, body: Json) -> ChatReply:
+    async def _attempt(self, body: Json, optional: Mapping[str, Json]) -> ChatReply:
         server = await self._free_server()
+        body = dict(body)
+        for name, replacement in optional.items():
+            if name in server.refused and body.pop(name, None) is not None:
+                body |= replacement
         server.busy += 1
         try:
             # Raw, because the SDK's typed call walks every nested value, which costs more than the request.
             content = await server.api.post("/chat/completions", body=body, cast_to=bytes)
             reply = ChatReply.model_validate(json.loads(content))
         except openai.APIStatusError as error:
+            if refused := _refused_parameters(error, body.keys() & optional.keys()):
+                server.refused |= refused
+                raise _TryAgain("a parameter was refused", counts=False) from None
             raise self._meaning_of(error, server) from None
         except openai.APIConnectionError as error:
-            refused = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
+            is_down = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
             why = self._endpoint.redact(first_line(error.__cause__ or error))
-            raise self._trouble(server, why, counts=not refused, rest=None if refused else 0) from None
+            raise self._trouble(server, why, counts=not is_down, rest=None if is_down else 0) from None
         except (ValueError, ValidationError):
             raise self._trouble(server, "its reply is not a chat completion", counts=True, rest=0) from None
         finally:
@@ -162,7 +183,7 @@ class ChatClient:
         if status in (401, 403):
             return GproError(f"{server.host} refused the key (HTTP {status}). Check {self._endpoint.key_variable}.")
         if status in (404, 405) or error.code == "model_not_found":
-            return GproError(f"{server.host} has no such model or path. Check the model's name and the URL ({said})")
+            return NoSuchModel(f"{server.host} has no such model or path. Check the model's name and the URL ({said})")
         if status in (429, 502, 503):
             return self._trouble(server, f"HTTP {status}: {said}", counts=status != 429, rest=_retry_after(error))
         if status >= 500 or status in (408, 409):
@@ -188,6 +209,14 @@ class ChatClient:
         ):
             return GproError(f"No answer from {self._endpoint.hosts}. Check that it is up, then run again ({why})")
         return _TryAgain(why, counts=counts)
+
+
+def _refused_parameters(error: openai.APIStatusError, sent: set[str]) -> set[str]:
+    """Those that the error is about. A context overflow also mentions max_tokens, but does not refuse it."""
+    said = str(error.body).replace("json_schema", "response_format").replace("n_cmpl", "n")
+    if error.status_code not in (400, 422, 500, 501) or not _REFUSAL.search(said):
+        return set()
+    return {name for name in sent if re.search(rf"(?<![\w\\]){name}\b", said)}
 
 
 def _retry_after(error: openai.APIStatusError) -> float | None:

@@ -35,8 +35,7 @@ class Endpoint:
 
 
 def host_of(url: str) -> str:
-    """Host and port, without any password that the URL holds."""
-    return urlsplit(url).netloc.rpartition("@")[2]
+    return urlsplit(url).netloc
 
 
 def _is_loopback(host: str) -> bool:
@@ -54,6 +53,8 @@ def _base_url(url: str) -> str:
         valid = False
     if not valid:
         raise UsageError("Give the server's address as a URL, such as http://localhost:8000/v1.")
+    if parts.username or parts.query:  # Addresses are shown and stored, so they must hold no secret.
+        raise UsageError("Leave the password or query out of the server's URL, and set GPRO_SERVER_API_KEY instead.")
     return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
 
 

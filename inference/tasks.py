@@ -70,7 +70,7 @@ class Skip:
     detail: str
 
 
-# Called with results as soon as they exist, and with how many tasks they finish.
+# Called with results as soon as they exist, and with how many more tasks to show as done.
 Deliver = Callable[[Sequence[Attempt | Skip], int], None]
 
 

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from ..core.errors import GproError, RowError
 from ..core.interrupts import Interrupted, stop_requests
-from .client import ChatClient, Stopping
+from .client import ChatClient, GaveUp, Rejected, Stopping
 
 T = TypeVar("T")
 
@@ -50,3 +51,25 @@ def work_through(
         raise errors[0]
     if stop.is_set():
         raise Interrupted
+
+
+class FailureStreak:
+    """Tells a bad row from a bad setting or a broken server, which fail row after row."""
+
+    def __init__(self, limit: int = 100) -> None:
+        self._limit, self._length = limit, 0
+        self._given_up, self._last_given_up = 0, ""
+
+    def clear(self) -> None:
+        self._length = 0
+
+    def add(self, error: RowError) -> None:
+        if isinstance(error, GaveUp):
+            self._given_up, self._last_given_up = self._given_up + 1, str(error)
+        self._length += isinstance(error, GaveUp | Rejected)
+        if self._length >= self._limit:
+            raise GproError(f"{self._limit} requests in a row failed. Check the server and the settings ({error})")
+
+    def check_none_gave_up(self) -> None:
+        if self._given_up:
+            raise GproError(f"{self._given_up:,} rows are left undone. Run again to retry them ({self._last_given_up})")

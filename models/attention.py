@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -15,3 +15,15 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, s
         wide_mask = None if mask is None else mask.float()
         return attend(queries.float(), keys.float(), values.float(), wide_mask, scale).to(queries.dtype)
     return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+
+
+def attend_head_by_head(
+    module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, mask: None, scaling: float, **unused: object
+) -> tuple[Tensor, None]:
+    """Unmasked attention in transformers' calling convention, for vision towers in bfloat16 on a CPU.
+
+    Without AMX, torch's fused kernel misses the bfloat16 instructions and takes twice as long as this.
+    """
+    heads = zip((queries * scaling).flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1), strict=True)
+    attended = torch.stack([(query @ key.T).softmax(-1) @ value for query, key, value in heads])
+    return attended.view(queries.shape).transpose(1, 2), None

@@ -1,9 +1,10 @@
 """A frozen vision-language model, opened up so that its decoder can be run layer by layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import attend
@@ -56,8 +57,11 @@ class Backbone:
             *self.tokenizer.convert_tokens_to_ids(list(self.family.vision_tokens)),
             *range(len(self.tokenizer), self._head.out_features),
         ]
-        self._token_bias = torch.zeros(self._head.out_features, device=self.device)
-        self._token_bias[self.banned_tokens] = -1e9  # Finite, so that p * log(p) stays a number.
+        self._banned = torch.tensor(self.banned_tokens, device=self.device)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return 2 * self.layer_count * self.key_heads * self.head_size * self.dtype.itemsize
 
     def embed(self, tokens: Tensor) -> Tensor:
         embeddings: Tensor = self._decoder.embed_tokens(tokens)
@@ -66,7 +70,7 @@ class Backbone:
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 next-token logits from final hidden states. Sampling and scoring share this."""
         logits: Tensor = self._head(self._decoder.norm(hidden))
-        return logits.float() + self._token_bias
+        return logits.float().index_fill_(-1, self._banned, -1e9)  # Finite, so that p * log(p) stays a number.
 
     def run_layers(
         self,
@@ -75,8 +79,12 @@ class Backbone:
         packing: Packing,
         past: Past,
         slow_paths: SlowPaths | None = None,
+        deep_features: Sequence[Tensor] = (),
     ) -> Tensor:
-        """Pass packed embeddings [tokens, hidden] at `positions` [3, tokens] through every decoder layer."""
+        """Pass packed embeddings [tokens, hidden] at `positions` [3, tokens] through every decoder layer.
+
+        `deep_features`, each [tokens, hidden], are added after the first layers.
+        """
         angles = positions[self._rotary_axes].T[:, None].float() * self._frequencies
         cos = (torch.cat([angles.cos()] * 2, -1) * self._rotary_scale).to(self.dtype)
         sin = (torch.cat([-angles.sin(), angles.sin()], -1) * self._rotary_scale).to(self.dtype)
@@ -85,28 +93,34 @@ class Backbone:
         visible = past.visible(packing.length).repeat(1, group, 1)[:, None]
         mask = torch.zeros_like(visible, dtype=self.dtype).masked_fill_(~visible, -torch.inf)
 
-        def heads(projected: Tensor, rotate: bool) -> Tensor:
+        def heads(projected: Tensor, rotate: bool, norm: Callable[[Tensor], Tensor] | None = None) -> Tensor:
             states = projected.unflatten(-1, (-1, self.head_size))
+            if norm is not None:
+                states = norm(states)
             if rotate:
-                states = states * cos + states.roll(self.head_size // 2, -1) * sin
+                states = torch.addcmul(states * cos, states.roll(self.head_size // 2, -1), sin)
             return packing.unpack(states).transpose(1, 2)  # [batch, heads, length, size]
 
         for number, layer in enumerate(self._decoder.layers):
-            attention, normed = layer.self_attn, layer.input_layernorm(hidden)
-            queries = heads(attention.q_proj(normed), rotate=True)
-            keys, values = past.extend(
-                number,
-                heads(attention.k_proj(normed), rotate=True),
-                heads(attention.v_proj(normed), rotate=False),
-            )
+            attention, normed = layer.self_attn, _norm(layer.input_layernorm, hidden)
+            queries = heads(attention.q_proj(normed), rotate=True, norm=getattr(attention, "q_norm", None))
+            keys = heads(attention.k_proj(normed), rotate=True, norm=getattr(attention, "k_norm", None))
+            keys, values = past.extend(number, keys, heads(attention.v_proj(normed), rotate=False))
             grouped = queries.reshape(len(queries), self.key_heads, -1, self.head_size)
             attended = attend(grouped, keys, values, mask, attention.scaling)
             attended = attended.reshape(queries.shape).transpose(1, 2).flatten(2)
             hidden = hidden + attention.o_proj(packing.pack(attended))
 
-            normed = layer.post_attention_layernorm(hidden)
+            normed = _norm(layer.post_attention_layernorm, hidden)
             update = layer.mlp(normed)
             if slow_paths is not None and (slow := slow_paths(number, normed)) is not None:
                 update = update + slow.to(update.dtype)
             hidden = hidden + update
+            if number < len(deep_features):
+                hidden = hidden + deep_features[number]
         return hidden
+
+
+def _norm(module: Any, hidden: Tensor) -> Tensor:
+    """The model's RMS norm in one call instead of seven."""
+    return F.rms_norm(hidden, hidden.shape[-1:], module.weight, module.variance_epsilon)

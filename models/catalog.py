@@ -4,8 +4,10 @@ import difflib
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
@@ -14,16 +16,33 @@ from ..prompts.templates import builtin_template, resolve_student_prompt
 from .checkpoint_format import DESCRIPTION_FILE, read_checkpoint_description
 from .hub import config_file
 
-# Alias: hub id and transformers model type.
+
+class Alias(NamedTuple):
+    hub_id: str
+    model_type: str
+    billions: float  # Of parameters.
+
+
 ALIASES = {
-    "qwen2.5-vl-3b": ("Qwen/Qwen2.5-VL-3B-Instruct", "qwen2_5_vl"),
-    "qwen2.5-vl-7b": ("Qwen/Qwen2.5-VL-7B-Instruct", "qwen2_5_vl"),
-    "qwen2.5-vl-32b": ("Qwen/Qwen2.5-VL-32B-Instruct", "qwen2_5_vl"),
-    "qwen2.5-vl-72b": ("Qwen/Qwen2.5-VL-72B-Instruct", "qwen2_5_vl"),
-    "smolvlm-256m": ("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3"),
-    "smolvlm2-500m": ("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", "smolvlm"),
+    "qwen2.5-vl-3b": Alias("Qwen/Qwen2.5-VL-3B-Instruct", "qwen2_5_vl", 3.8),
+    "qwen2.5-vl-7b": Alias("Qwen/Qwen2.5-VL-7B-Instruct", "qwen2_5_vl", 8.3),
+    "qwen2.5-vl-32b": Alias("Qwen/Qwen2.5-VL-32B-Instruct", "qwen2_5_vl", 33.5),
+    "qwen2.5-vl-72b": Alias("Qwen/Qwen2.5-VL-72B-Instruct", "qwen2_5_vl", 73.4),
+    "qwen3-vl-2b": Alias("Qwen/Qwen3-VL-2B-Instruct", "qwen3_vl", 2.1),
+    "qwen3-vl-4b": Alias("Qwen/Qwen3-VL-4B-Instruct", "qwen3_vl", 4.4),
+    "qwen3-vl-8b": Alias("Qwen/Qwen3-VL-8B-Instruct", "qwen3_vl", 8.8),
+    "smolvlm-256m": Alias("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3", 0.26),
+    "smolvlm2-500m": Alias("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", "smolvlm", 0.51),
 }
+FAMILY_NAMES = "Qwen2.5-VL, Qwen3-VL or SmolVLM"
+# The side of the square of pixels that one image token covers.
+_TOKEN_SIDES = {"qwen2_5_vl": 28, "qwen3_vl": 32}
+_IMAGE_TOKENS = 1280
 LATEST_CHECKPOINT = "latest"
+
+
+class UnknownFamily(GproError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -67,14 +86,33 @@ def resolve_model(model: PathLike, layout: Layout) -> ModelSpec:
     return _plain_model(name)
 
 
+def resolve_served_model(name: str) -> tuple[ModelSpec, bool]:
+    """A model behind a server, and whether it is known to be of a family that can be trained.
+
+    Its identity is not that of the same weights run here: a server may quantise them or tile images.
+    """
+    if (Path(name).expanduser() / DESCRIPTION_FILE).is_file() or name == LATEST_CHECKPOINT:
+        raise UsageError("Other servers have no GPR layers, so they cannot run a checkpoint. Leave out --server.")
+    if _alias_of(name) or (Path(name).expanduser() / "config.json").is_file():
+        with suppress(UnknownFamily):
+            spec = _plain_model(name)
+            return replace(spec, identity=f"served {spec.identity}"), True
+    return ModelSpec(name, name, f"served {name}", _thinking_ask(ImageFit(max_pixels=_IMAGE_TOKENS * 28**2))), False
+
+
+def _alias_of(name: str) -> str | None:
+    return next((alias for alias, known in ALIASES.items() if name.lower() in (alias, known.hub_id.lower())), None)
+
+
 def _plain_model(name: str) -> ModelSpec:
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
         folder = folder.resolve()
-        return ModelSpec(str(folder), str(folder), _fingerprint(folder), _default_ask(str(folder)))
-    for alias, (hub_id, model_type) in ALIASES.items():
-        if name.lower() in (alias, hub_id.lower()):
-            return ModelSpec(alias, hub_id, hub_id, _family_ask(model_type, tile=512))
+        ask = _default_ask(str(folder))
+        return ModelSpec(str(folder), str(folder), _fingerprint(folder), ask)
+    if (alias := _alias_of(name)) is not None:
+        hub_id, model_type, _ = ALIASES[alias]
+        return ModelSpec(alias, hub_id, hub_id, _family_ask(model_type, tile=512))
     if folder.is_dir():
         raise UsageError(f"{folder} holds no config.json or {DESCRIPTION_FILE}. Give --model a model's own folder.")
     if name.count("/") == 1 and not name.startswith((".", "/", "~")):
@@ -118,10 +156,15 @@ def _family_ask(model_type: str | None, tile: int) -> AskSettings:
     if model_type in ("idefics3", "smolvlm"):
         fit = ImageFit(max_pixels=tile * tile, square=True)
         return AskSettings(prompt=builtin_template("plain"), max_new_tokens=128, image_fit=fit)
-    if model_type == "qwen2_5_vl":
-        fit = ImageFit(max_pixels=1280 * 28 * 28, multiple=28)
-        return AskSettings(prompt=builtin_template("think"), max_new_tokens=2048, image_fit=fit)
-    raise GproError(f"Models of type {model_type!r} cannot run here. Give --model a Qwen2.5-VL or SmolVLM model.")
+    if side := _TOKEN_SIDES.get(model_type or ""):
+        return _thinking_ask(ImageFit(max_pixels=_IMAGE_TOKENS * side**2, multiple=side))
+    raise UnknownFamily(
+        f"Only {FAMILY_NAMES} models run here, and this is of type {model_type!r}. Serve it, and give --server URL."
+    )
+
+
+def _thinking_ask(fit: ImageFit) -> AskSettings:
+    return AskSettings(prompt=builtin_template("think"), max_new_tokens=2048, image_fit=fit)
 
 
 def _fingerprint(folder: Path) -> str:

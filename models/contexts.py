@@ -10,11 +10,12 @@ from typing import TypeVar
 
 import torch
 from cachetools import LRUCache
+from PIL import Image
 from torch import Tensor
 
 from ..core.errors import RowError
 from ..core.hashing import content_key
-from ..core.records import Message
+from ..core.records import Message, Picture
 from ..core.settings import AskSettings, ImageFit
 from ..data.images import prepare_image
 from .backbone import Backbone
@@ -26,6 +27,7 @@ from .tokenizing import ChatTokenizer, PromptTokens
 PREFILL_TOKENS = 4096
 
 T = TypeVar("T")
+Prepare = Callable[[Picture, ImageFit], Image.Image]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Context:
     last_token: int
     last_position: int
     images: tuple[Tensor, ...]  # Each [tokens, hidden].
+
+    @property
+    def length(self) -> int:
+        return 1 + sum(segment.shape[-2] for segment in self.segments)
 
 
 @dataclass(frozen=True)
@@ -69,15 +75,21 @@ class PromptReader:
         self.tokenizer = ChatTokenizer(backbone)
         # Two caches, so that bulky keys and values never push out features, which cost more to remake.
         self._features: LRUCache[tuple[str, ImageFit], ImageFeatures] = LRUCache(
-            cache_bytes // 4, getsizeof=lambda features: features.tokens.nbytes
+            cache_bytes // 4, getsizeof=lambda features: features.nbytes
         )
         self._segments: LRUCache[str, Tensor] = LRUCache(cache_bytes * 3 // 4, getsizeof=lambda segment: segment.nbytes)
 
+    def lacks(self, picture: Picture, fit: ImageFit) -> bool:
+        """Whether reading this picture would mean encoding it."""
+        return (picture.digest, fit) not in self._features
+
     @torch.no_grad()
-    def read(self, messages: Sequence[Message], settings: AskSettings) -> list[Context | RowError]:
-        """One context a message, or why that message cannot be asked."""
+    def read(
+        self, messages: Sequence[Message], settings: AskSettings, prepare: Prepare = prepare_image
+    ) -> list[Context | RowError]:
+        """One context a message, or why that message cannot be asked. `prepare` may have images ready."""
         features: dict[str, ImageFeatures] = {}
-        prompts = [self._tokenize(message, settings, features) for message in messages]
+        prompts = [self._tokenize(message, settings, prepare, features) for message in messages]
         spans = [
             [] if isinstance(prompt, RowError) else _spans(prompt, message, settings.image_fit)
             for prompt, message in zip(prompts, messages, strict=True)
@@ -96,16 +108,16 @@ class PromptReader:
         ]
 
     def _tokenize(
-        self, message: Message, settings: AskSettings, features: dict[str, ImageFeatures]
+        self, message: Message, settings: AskSettings, prepare: Prepare, features: dict[str, ImageFeatures]
     ) -> PromptTokens | RowError:
         for picture in message.pictures:
             key = (picture.digest, settings.image_fit)
             if (image := features.get(picture.digest) or self._features.get(key)) is None:
                 try:
-                    image = self.backbone.family.encode(prepare_image(picture, settings.image_fit))
+                    image = self.backbone.family.encode(prepare(picture, settings.image_fit))
                 except RowError as error:
                     return error
-                if image.tokens.nbytes <= self._features.maxsize:
+                if image.nbytes <= self._features.maxsize:
                     self._features[key] = image
             features[picture.digest] = image
         prompt = self.tokenizer.prompt(message, features)
@@ -122,8 +134,9 @@ class PromptReader:
                 past = FixedPast(self.backbone, [[segments[s.parent]] if s.parent else [] for s in batch])
                 packing = Packing([span.end - span.start for span in batch], self.backbone.device)
                 embeddings = torch.cat([self._embed(span) for span in batch])
+                deep = _deep_features(batch, embeddings)
                 positions = torch.cat([s.prompt.positions[:, s.start : s.end] for s in batch], -1)
-                self.backbone.run_layers(embeddings, positions.to(self.backbone.device), packing, past)
+                self.backbone.run_layers(embeddings, positions.to(self.backbone.device), packing, past, None, deep)
                 for span, segment in zip(batch, past.new_segments(packing.lengths), strict=True):
                     segments[span.key] = segment
                     if segment.nbytes <= self._segments.maxsize:
@@ -137,6 +150,19 @@ class PromptReader:
             for start, image in span.prompt.images:
                 embeddings[start : start + len(image.tokens)] = image.tokens
         return embeddings
+
+
+def _deep_features(spans: Sequence[_Span], embeddings: Tensor) -> list[Tensor]:
+    """For each level, the images' deep features at their places among the packed tokens, and zero elsewhere."""
+    levels: list[Tensor] = []
+    offset = 0
+    for span in spans:
+        for start, image in span.prompt.images if span.start == 0 else ():
+            levels = levels or [torch.zeros_like(embeddings) for _ in image.deep]
+            for level, features in zip(levels, image.deep, strict=True):
+                level[offset + start : offset + start + len(features)] = features
+        offset += span.end - span.start
+    return levels
 
 
 def _spans(prompt: PromptTokens, message: Message, fit: ImageFit) -> list[_Span]:

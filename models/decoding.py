@@ -1,5 +1,6 @@
 """The one decode loop, for mining, rollouts and evaluation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,11 +11,11 @@ from torch import Tensor
 from .contexts import Context
 from .kv_cache import GrowingPast
 from .packing import Packing
-from .policy import Policy, token_log_probs, uncertainty_of
+from .policy import Policy, tempered, token_log_probs, uncertainty_of
 from .routing import RouteChoice, Router, route_noise
 
-# Finished rows leave the batch once they are this share of it; each departure moves the cache.
-LEAVING_SHARE = 0.2
+# Finished rows leave the batch once they are this share of it.
+LEAVING_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,19 @@ def decode(
     *,
     temperature: float,
     max_new_tokens: int,
+    greedy: Sequence[bool] = (),
 ) -> list[Completion]:
     """Continue each context: greedily at temperature 0, else from the whole distribution.
 
-    A row's random draws come from its own seed, so its batch mates do not affect them. The checkpoint's
-    own generation settings (top-k, repetition penalty) never apply.
+    Rows marked in `greedy` are greedy at any temperature, so both kinds can share a batch. A row's random
+    draws come from its own seed, not from its batch mates. The checkpoint's own generation settings (top-k,
+    repetition penalty) never apply.
     """
     backbone, gpr, device = policy.backbone, policy.gpr, policy.backbone.device
     past = GrowingPast(backbone, [context.segments for context in contexts], max_new_tokens)
-    draws = torch.tensor(np.array([np.random.default_rng([s, 0]).random(max_new_tokens) for s in seeds])).to(device)
+    draws = torch.tensor(np.array([np.random.default_rng([s, 0]).random((max_new_tokens, 2)) for s in seeds])).to(
+        device
+    )
     router = None if gpr is None else Router(gpr, contexts, device)
     noise = None
     if gpr is not None and policy.sample_routes:
@@ -62,6 +67,8 @@ def decode(
     uncertainty = torch.zeros(len(contexts), device=device)
     stopped = torch.zeros(len(contexts), dtype=torch.bool, device=device)
     stop_tokens = torch.tensor(sorted(backbone.stop_tokens), device=device)
+    is_greedy = torch.tensor(greedy or [False] * len(contexts), device=device)
+    any_sampled, any_greedy = temperature > 0 and not (greedy and all(greedy)), any(greedy)
     record = _Record(len(contexts), max_new_tokens)
 
     for step in range(max_new_tokens):
@@ -72,7 +79,9 @@ def decode(
         logits = backbone.logits(backbone.run_layers(backbone.embed(tokens), positions, packing, past, router))
         past.advance()
 
-        tokens = _sample(logits, temperature, draws[live, step]) if temperature else logits.argmax(-1)
+        tokens = _sample(logits, temperature, draws[live, step]) if any_sampled else logits.argmax(-1)
+        if any_sampled and any_greedy:
+            tokens[is_greedy[live]] = logits[is_greedy[live]].argmax(-1)
         record.add(live, step, tokens=tokens)
         if router is not None:
             uncertainty, routes = uncertainty_of(logits), router.routes()
@@ -89,18 +98,28 @@ def decode(
         if (leaving := int(stopped.sum())) == len(live):
             break
         if leaving >= LEAVING_SHARE * len(live):
-            rows = (~stopped).nonzero()[:, 0]
+            rows = torch.tensor(past.drop(stopped.tolist()), device=device)
             live, tokens, uncertainty, stopped = live[rows], tokens[rows], uncertainty[rows], stopped[rows]
-            past.keep(rows)
             if router is not None:
                 router.keep(rows)
     return record.completions(backbone.stop_tokens)
 
 
 def _sample(logits: Tensor, temperature: float, draws: Tensor) -> Tensor:
-    """Invert each row's cumulative distribution at its uniform draw."""
-    cumulative = token_log_probs(logits, temperature).exp().cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    """Invert each row's cumulative distribution at two uniform `draws` [rows, 2].
+
+    The first picks a block of the vocabulary and the second a token in it, which spares a slow running
+    sum over the whole vocabulary.
+    """
+    size = math.gcd(logits.shape[-1], 128)
+    blocks = tempered(logits, temperature).softmax(-1).view(len(logits), -1, size)
+    block = _invert(blocks.sum(-1), draws[:, :1])
+    return block * size + _invert(blocks[torch.arange(len(logits), device=logits.device), block], draws[:, 1:])
+
+
+def _invert(weights: Tensor, draws: Tensor) -> Tensor:
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
 
 
 class _Record:

@@ -7,10 +7,16 @@ import psutil
 import torch
 
 from ..core.environment import read_environment
+from ..core.errors import UsageError
 
 
 def pick_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    device = torch.device(read_environment().device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"This machine has no {device}. Change or unset GPRO_DEVICE.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
 def pick_dtype(device: torch.device) -> torch.dtype:
@@ -25,7 +31,14 @@ def pick_dtype(device: torch.device) -> torch.dtype:
 
 
 def free_bytes(device: torch.device) -> int:
-    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available)
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + unused)
+    return int(psutil.virtual_memory().available)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def reuse_freed_memory() -> None:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import AttentionInterface
+
+from .attention import attend_head_by_head
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,12 @@ class ImageFeatures:
     tokens: Tensor
     rows: int
     columns: int
+    # Qwen3-VL also adds features from inside its vision tower after each of the first decoder layers.
+    deep: tuple[Tensor, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens.nbytes * (1 + len(self.deep))
 
 
 class Family(ABC):
@@ -56,6 +65,12 @@ class SmolVLM(Family):
     vision_tokens = ("<image>", "<fake_token_around_image>", "<global-img>")
     response_prefix = " "
 
+    def __init__(self, model: Any, processor: Any) -> None:
+        super().__init__(model, processor)
+        if model.device.type == "cpu" and model.dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
+            AttentionInterface.register("head_by_head", attend_head_by_head)
+            model.model.vision_model.config._attn_implementation = "head_by_head"
+
     def encode(self, image: Image.Image) -> ImageFeatures:
         inputs = self.processor.image_processor(
             [[image]], do_resize=False, do_image_splitting=False, return_tensors="pt"
@@ -78,7 +93,9 @@ class Qwen25VL(Family):
         _, rows, columns = inputs["image_grid_thw"][0].tolist()
         merge = self.model.config.vision_config.spatial_merge_size
         output = self.model.model.get_image_features(**inputs.to(self.model.device))
-        return ImageFeatures(output.pooler_output[0], rows // merge, columns // merge)
+        # Each level is split by image in some releases of transformers, and whole in others.
+        deep = (level if isinstance(level, Tensor) else level[0] for level in output.get("deepstack_features", ()))
+        return ImageFeatures(output.pooler_output[0], rows // merge, columns // merge, tuple(deep))
 
     def image_positions(self, features: ImageFeatures) -> Tensor:
         index = torch.arange(len(features.tokens))
@@ -89,4 +106,17 @@ class Qwen25VL(Family):
         return torch.arange(3).repeat_interleave(torch.tensor(sections))
 
 
-FAMILIES: dict[str, type[Family]] = {"idefics3": SmolVLM, "smolvlm": SmolVLM, "qwen2_5_vl": Qwen25VL}
+class Qwen3VL(Qwen25VL):
+    def rotary_axes(self, frequencies: int) -> Tensor:
+        """The axes take turns, until rows and columns have had their shares."""
+        sections = torch.tensor(self.model.config.text_config.rope_parameters["mrope_section"])
+        index = torch.arange(frequencies)
+        return torch.where(index < 3 * sections[index % 3], index % 3, 0)
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "idefics3": SmolVLM,
+    "smolvlm": SmolVLM,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
+}

@@ -1,12 +1,14 @@
 """Getting a model's files from the Hugging Face hub, without the network once they are cached."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
 
 from ..core.downloads import HUB_ERRORS, announce_download
 from ..core.errors import GproError, first_line
@@ -47,6 +49,23 @@ def model_folder(location: str) -> Path:
         files = snapshot_download(location, allow_patterns=_MODEL_FILES, dry_run=True)
         announce_download(location, sum(file.file_size or 0 for file in files if file.will_download))
         return Path(snapshot_download(location, allow_patterns=_MODEL_FILES))
+
+
+def parameter_count(location: str) -> int:
+    """From the weights' headers alone, so that nothing large is fetched to learn that it will not fit."""
+    folder = Path(location) if Path(location).is_dir() else config_file(location).parent
+    if Path(location).is_dir() or _is_whole(folder):
+        count = 0
+        for path in folder.glob("*.safetensors"):
+            try:
+                with safe_open(path, "numpy") as file:
+                    count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+            except SafetensorError as error:
+                raise GproError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
+        return count
+    with _explained(location):
+        files = snapshot_download(location, allow_patterns="*.safetensors", dry_run=True)
+    return sum(file.file_size or 0 for file in files) // 2  # Published weights are nearly always 16-bit.
 
 
 def _is_whole(folder: Path) -> bool:

@@ -67,8 +67,13 @@ class GrowingPast:
     def advance(self) -> None:
         self._filled += 1
 
-    def keep(self, rows: Tensor) -> None:
-        """Drop all but these rows, in place: a copy of a long batch's cache might not fit."""
-        for layer in self._past[:, :, :, :, : self._filled]:
-            layer[:, : len(rows)] = layer[:, rows]
-        self._past, self._real = self._past[:, :, : len(rows)], self._real[rows]
+    def drop(self, leaving: list[bool]) -> list[int]:
+        """Fill the places of leaving rows from the end, which moves the least. Return the rows' new order."""
+        count = leaving.count(False)
+        last = (row for row in range(count, len(leaving)) if not leaving[row])
+        order = [next(last) if leaving[place] else place for place in range(count)]
+        for place, row in enumerate(order):
+            if place != row:
+                self._past[:, :, place, :, : self._filled] = self._past[:, :, row, :, : self._filled]
+        self._past, self._real = self._past[:, :, :count], self._real[order]
+        return order

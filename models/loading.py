@@ -14,8 +14,9 @@ from .catalog import ModelSpec
 from .checkpoint_format import read_checkpoint_description
 from .checkpoints import load_gpr
 from .contexts import PromptReader
-from .devices import free_bytes, pick_device, pick_dtype, reuse_freed_memory
+from .devices import free_bytes, reuse_freed_memory
 from .hub import model_folder
+from .placement import place_model
 from .policy import Policy
 
 log = logging.getLogger(__name__)
@@ -46,9 +47,9 @@ class ModelLoader:
 
 
 def load_backbone(spec: ModelSpec) -> Backbone:
-    folder, device = model_folder(spec.location), pick_device()
-    dtype = pick_dtype(device)
-    log.info("Loading %s on %s in %s.", spec.name, device, str(dtype).removeprefix("torch."))
+    placement = place_model(spec)
+    log.info("Loading %s %s.", spec.name, placement)
+    folder, device, dtype = model_folder(spec.location), placement.device, placement.dtype
     transformers.logging.disable_progress_bar()
     try:
         processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)

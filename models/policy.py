@@ -23,9 +23,13 @@ class Policy:
         return self.reader.backbone
 
 
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """The logits that tokens are both sampled from and scored by. Greedy (0) is scored at 1."""
+    return logits if temperature in (0, 1) else logits / temperature
+
+
 def token_log_probs(logits: Tensor, temperature: float) -> Tensor:
-    """The one distribution that tokens are both sampled from and scored by. Greedy (0) is scored at 1."""
-    return F.log_softmax(logits if temperature in (0, 1) else logits / temperature, -1)
+    return F.log_softmax(tempered(logits, temperature), -1)
 
 
 def uncertainty_of(logits: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ class Run(StrictModel):
     ask: AskSettings
     temperature: float = 1.0
     seed: int = 0
+    # Where it was served, for probes to find it again. Empty for a model run here.
+    servers: tuple[str, ...] = ()
 
     @property
     def run_id(self) -> str:

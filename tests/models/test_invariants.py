@@ -1,4 +1,4 @@
-"""What must hold of the decode loop and the GPR modules, on a tiny Qwen2.5-VL and on the real SmolVLM-256M."""
+"""What must hold of the decode loop and the GPR modules, on tiny Qwens and on the real SmolVLM-256M."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from gpro_data.models.policy import Policy
 from gpro_data.training.rewards import Reward
 from gpro_data.training.rollouts import Rollout, replay
 from support.datasets import noise_image, picture
-from support.tiny_models import tiny_qwen
+from support.tiny_models import tiny_qwen, tiny_qwen3
 
 TOKENS = 12
 
@@ -69,7 +69,7 @@ class Setup:
         return output[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-@pytest.fixture(scope="module", params=["qwen2.5-vl", "smolvlm"])
+@pytest.fixture(scope="module", params=["qwen2.5-vl", "qwen3-vl", "smolvlm"])
 def setup(request, tmp_path_factory):
     if request.param == "smolvlm":
         folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -77,6 +77,9 @@ def setup(request, tmp_path_factory):
         processor = transformers.AutoProcessor.from_pretrained(folder)
         fit = ImageFit(max_pixels=512 * 512, square=True)
         options = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    elif request.param == "qwen3-vl":
+        (model, processor), fit = tiny_qwen3(), ImageFit(max_pixels=30 * 32 * 32, multiple=32)
+        options = {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": fit.max_pixels}}
     else:
         (model, processor), fit, options = tiny_qwen(), ImageFit(max_pixels=30 * 28 * 28, multiple=28), {}
     path = tmp_path_factory.mktemp("chart") / "chart.png"

@@ -22,6 +22,18 @@ QWEN_TEMPLATE = (
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 DIGITS = "1234"
+_SHARED_TEXT_SETTINGS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "initializer_range",
+    "pad_token_id",
+)
+_VISION_TOKEN_SETTINGS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
 def byte_tokenizer():
@@ -72,6 +84,31 @@ def tiny_qwen(seed=0, spread=0.2):
         hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=QWEN_TEMPLATE
     )
     return model, processor
+
+
+def tiny_qwen3():
+    """A random Qwen3-VL, with the same tokenizer."""
+    like, processor = tiny_qwen()
+    text = {name: getattr(like.config.text_config, name) for name in _SHARED_TEXT_SETTINGS}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    config = hf.Qwen3VLConfig(
+        text_config=text | {"head_dim": 16, "rope_parameters": rope},
+        vision_config={
+            "depth": 3,
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+            "num_position_embeddings": 64,
+            "deepstack_visual_indexes": [0, 1],
+            "initializer_range": 0.2,
+        },
+        **{name: getattr(like.config, name) for name in _VISION_TOKEN_SETTINGS},
+    )
+    model = hf.Qwen3VLForConditionalGeneration(config).eval()
+    model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
+    images = hf.Qwen2VLImageProcessor(patch_size=16)
+    return model, hf.Qwen3VLProcessor(images, processor.tokenizer, hf.Qwen3VLVideoProcessor(), QWEN_TEMPLATE)
 
 
 def save_guessing_student(folder):

@@ -1,0 +1,130 @@
+"""`mine` beside a batched `transformers.generate` script that does the same job.
+
+    python benchmarks/local_mining.py QUESTIONS.jsonl [--rows 100] [--model smolvlm-256m]
+
+Both use the same weights, dtype, prompt, pixels, token cap and grader. Loading the model is not timed; reading
+images, grading and (for `mine`) ingesting and storing are. The job is one greedy attempt a row, then four
+sampled attempts on each failure. The greedy-only figure is the script's first phase, and a `mine` of its own.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+import transformers
+
+import gpro_data
+from gpro_data.core.layout import Layout
+from gpro_data.core.records import Picture, Question
+from gpro_data.data.images import prepare_image
+from gpro_data.grading import grade
+from gpro_data.models import backbone
+from gpro_data.models.catalog import resolve_model
+from gpro_data.models.hub import model_folder
+from gpro_data.models.placement import place_model
+from gpro_data.prompts.templates import student_message
+
+ROLLOUTS = 4
+
+
+@torch.no_grad()
+def generate_script(model, processor, ask, rows, batch_size):
+    """Seconds for the greedy phase, seconds in all, and the number of failures."""
+
+    def responses(batch, **sampling):
+        texts, images = [], []
+        for row in batch:
+            question = Question(row["question"], (row["answer"],), tuple(row.get("choices") or ()))
+            content = [{"type": "image"}, {"type": "text", "text": student_message(ask.prompt, question).text}]
+            texts.append(
+                processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+            )
+            images.append([prepare_image(Picture("", Path(row["image"]).read_bytes), ask.image_fit)])
+        options = {"do_resize": False} | ({"do_image_splitting": False} if ask.image_fit.square else {})
+        inputs = processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt", **options)
+        output = model.generate(**inputs.to(model.device), max_new_tokens=ask.max_new_tokens, **sampling)
+        return processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    def is_right(row, response):
+        return grade(response, row["answer"], choices=row.get("choices"), question=row["question"]).correct
+
+    started, failures = time.monotonic(), []
+    for start in range(0, len(rows), batch_size):
+        batch = rows[start : start + batch_size]
+        answers = responses(batch, do_sample=False, repetition_penalty=1.0)
+        failures += [row for row, response in zip(batch, answers, strict=True) if not is_right(row, response)]
+    greedy = time.monotonic() - started
+    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+    for start in range(0, len(failures), batch_size // ROLLOUTS):
+        batch = failures[start : start + batch_size // ROLLOUTS]
+        for place, response in enumerate(responses(batch, num_return_sequences=ROLLOUTS, **sampling)):
+            is_right(batch[place // ROLLOUTS], response)
+    return greedy, time.monotonic() - started, len(failures)
+
+
+def timed_mine(spec, data, rollouts):
+    """Seconds, failures, and the seconds inside the vision tower and the decoder's matrix products."""
+    loader, parts = gpro_data.ModelLoader(), Counter()
+    loaded = loader.load(spec).backbone
+    model = loaded.family.model
+
+    def clocked(function, part):
+        def call(*arguments):
+            started = time.perf_counter()
+            result = function(*arguments)
+            parts[part] += time.perf_counter() - started
+            return result
+
+        return call
+
+    loaded.family.encode = clocked(loaded.family.encode, "vision tower")
+    for module in [*model.get_decoder().modules(), model.get_output_embeddings()]:
+        if isinstance(module, torch.nn.Linear):
+            module.forward = clocked(module.forward, "decoder linear layers")
+    attend, backbone.attend = backbone.attend, clocked(backbone.attend, "decoder attention")
+    with tempfile.TemporaryDirectory() as workspace:
+        started = time.monotonic()
+        result = gpro_data.mine(spec.name, data, rollouts=rollouts, workspace=workspace, loader=loader)
+        seconds = time.monotonic() - started
+    backbone.attend = attend
+    return seconds, result.run.failed, parts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("questions", type=Path)
+    parser.add_argument("--rows", type=int, default=100)
+    parser.add_argument("--model", default="smolvlm-256m")
+    parser.add_argument("--batch-size", type=int, default=16, help="sequences in one call of generate")
+    parser.add_argument("--only-mine", action="store_true", help="time and profile the default job alone")
+    options = parser.parse_args()
+
+    rows = [json.loads(line) for line in options.questions.read_text().splitlines()[: options.rows]]
+    rows = [row | {"image": str(options.questions.resolve().parent / row["image"])} for row in rows]
+    spec = resolve_model(options.model, Layout.at(None))
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder) / "rows.jsonl"
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        seconds, failures, parts = timed_mine(spec, data, ROLLOUTS)
+        print(f"mine, default job: {seconds:.1f} s, {failures} failures", flush=True)
+        if not torch.cuda.is_available():  # On a GPU, kernels finish after their calls return.
+            print("  " + ", ".join(f"{part} {spent / seconds:.1%}" for part, spent in parts.items()), flush=True)
+        if options.only_mine:
+            return
+        greedy_seconds, _, _ = timed_mine(spec, data, 0)
+        print(f"mine, greedy only: {greedy_seconds:.1f} s", flush=True)
+
+    placement, folder = place_model(spec), model_folder(spec.location)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=placement.dtype).to(placement.device)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    greedy, total, failures = generate_script(model, processor, spec.ask, rows, options.batch_size)
+    print(f"generate, greedy only: {greedy:.1f} s ({greedy / greedy_seconds:.2f} times mine's)")
+    print(f"generate, default job: {total:.1f} s, {failures} failures ({total / seconds:.2f} times mine's)")
+
+
+if __name__ == "__main__":
+    main()
