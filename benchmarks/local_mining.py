@@ -9,6 +9,7 @@ sampled attempts on each failure. The greedy-only figure is the script's first p
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -58,6 +59,7 @@ def generate_script(model, processor, ask, rows, batch_size):
         answers = responses(batch, do_sample=False, repetition_penalty=1.0)
         failures += [row for row, response in zip(batch, answers, strict=True) if not is_right(row, response)]
     greedy = time.monotonic() - started
+    print(f"generate: greedy phase done in {greedy:.1f} s", file=sys.stderr, flush=True)
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
     for start in range(0, len(failures), batch_size // ROLLOUTS):
         batch = failures[start : start + batch_size // ROLLOUTS]

@@ -1,5 +1,6 @@
 """Find a response's final answer and compare it with the gold."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from .questions import Question, read_question
 from .result import Grade, Outcome, Reader, Reading
 from .sentences import MAX_PASSAGE, REFUSAL, split_sentences
 from .statements import Form, Statement, alternatives, find_statements
+
+log = logging.getLogger(__name__)
 
 _MAX_RESPONSE = 40_000
 _END_OF_THOUGHT = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
@@ -29,9 +32,18 @@ def grade(
     option's text. The question also supplies the precision, and tells numbers that repeat it from the answer.
     `truncated` says that the response hit the token cap: then only a stated, complete answer counts.
     """
+    try:
+        return _grade(response, [answer] if isinstance(answer, str) else answer, choices, question, truncated)
+    except Exception:
+        # Sampling is seeded, so a rerun would meet the same text and stop a days-long job at the same row.
+        # Responses are kept, and a mended grader regrades them.
+        log.exception("The grader has a bug, and found no answer in this response: %.200r", response)
+        return Grade(Outcome.NO_ANSWER)
+
+
+def _grade(response: str, golds: Sequence[str], choices: Sequence[str] | None, question: str, truncated: bool) -> Grade:
     asked = read_question(question)
     text = _visible_part(response)
-    golds = [answer] if isinstance(answer, str) else answer
     result = Grade(Outcome.NO_ANSWER)
     for gold in golds:
         for reader in readers_for(gold, choices or (), asked):

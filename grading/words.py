@@ -35,7 +35,8 @@ class Word:
 
 
 def find_words(text: str) -> list[Word]:
-    return [Word(_key(match[0]), *match.span()) for match in _TOKEN.finditer(text)]
+    """A stray accent is a token with an empty key, and no word."""
+    return [Word(key, *match.span()) for match in _TOKEN.finditer(text) if (key := _key(match[0]))]
 
 
 def spelled_alike(text: str) -> str:
@@ -46,7 +47,7 @@ def spelled_alike(text: str) -> str:
 @lru_cache(maxsize=1024)
 def words(text: str) -> tuple[str, ...]:
     """A text's words without case, accents, inflection or punctuation."""
-    return tuple(_key(token) for token in _TOKEN.findall(spelled_alike(text)))
+    return tuple(filter(None, map(_key, _TOKEN.findall(spelled_alike(text)))))
 
 
 @lru_cache(maxsize=16384)

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpro_data.grading import Outcome, grade, why_uncheckable
+from gpro_data.grading.grader import _grade
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 FRAGMENTS = [
-    *"0179.,:;-+*/^_!%°=<≥±()[]{}|$ \n\\&xAB√π∞²½ſİ或二",
+    *"0179.,:;-+*/^_!%°=<≥±()[]{}|$ \n\\&xAB√π∞²½ſİ或二\u0301",
     *[r"\boxed{", r"\frac", r"\text{", r"\sin", r"\log_", r"\binom", r"\{", r"\}", "<answer>", "</answer>"],
     *[
         "answer is ",
@@ -37,7 +38,7 @@ integers = st.integers(-(10**15), 10**15)
 @quick
 @given(noise, noise, st.lists(noise, max_size=3), noise, st.booleans())
 def test_any_text_gets_a_grade(response, gold, choices, question, truncated):
-    result = grade(response, gold, choices=choices, question=question, truncated=truncated)
+    result = _grade(response, [gold], choices, question, truncated)  # `grade` itself would hide an exception.
     assert (result.extracted is None) == (result.outcome is Outcome.NO_ANSWER)
     why_uncheckable(gold, choices=choices)
 
@@ -130,3 +131,13 @@ def test_grading_loads_no_heavy_library():
         "assert not {'sympy', 'math_verify', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_stray_accent_is_not_a_word():
+    assert _grade("It is Elm \u0301 .", ["Oak"], None, "Which tree?", False).outcome is Outcome.WRONG
+
+
+def test_a_bug_in_the_grader_is_logged_and_does_not_stop_the_job(monkeypatch, caplog):
+    monkeypatch.delattr("gpro_data.grading.grader.read_prose")
+    assert grade("It is Oak.", "Oak").outcome is Outcome.NO_ANSWER
+    assert "The grader has a bug" in caplog.text
