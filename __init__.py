@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .attribution.attribute import attribute as attribute
+    from .attribution.audit import audit_teacher as audit_teacher
     from .core.errors import GproError as GproError
     from .curation.curriculum import build_curriculum as build_curriculum
     from .curation.download import download as download
@@ -24,6 +25,7 @@ _MODULES = {
     "GproError": "core.errors",
     "ModelLoader": "models.loading",
     "attribute": "attribution.attribute",
+    "audit_teacher": "attribution.audit",
     "build_curriculum": "curation.curriculum",
     "compare_with_base": "evaluation.held_out",
     "download": "curation.download",

@@ -1,7 +1,8 @@
 """The failures to label, in the workspace's fair order, and the labels given to them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.records import Cause, Fact, Question
 from ..store.database import Store
@@ -10,6 +11,8 @@ from ..store.sources import QuestionMaker
 from ..store.spool import Row
 
 DEFAULT_LIMIT = 50_000
+# Teachers that are not models. Each is its own key.
+PROBE, PERSON = "probe", "person"
 
 
 @dataclass(frozen=True)
@@ -48,33 +51,62 @@ class Label:
         }
 
 
-def read_failures(
-    store: Store,
-    run_id: str,
-    limit: int | None,
-    *,
-    probeable: bool = False,
-    unless_labelled_by: str | None = None,
-) -> tuple[int, Iterator[Failure]]:
-    """Of the first `limit` failures, those that the teacher with this key has no outcome for yet."""
-    query = """
-    WITH chosen AS (
-        SELECT sample_id, run_id, results.input_id, results.place FROM results JOIN samples USING (sample_id)
-        WHERE run_id = $run_id AND result = 'failed' AND NOT results.held_out
-            AND (NOT $probeable OR len(facts) > 0 OR description IS NOT NULL)
-        ORDER BY results.place, sample_id LIMIT $limit
-    )
-    SELECT source, question, choices, answer, also_accepted, images, facts, description, response, reasoning
-    FROM chosen
-    ANTI JOIN (FROM labels WHERE teacher_key = $teacher_key) USING (run_id, sample_id)
-    JOIN (FROM responses WHERE rollout = 0) USING (run_id, input_id)
-    JOIN samples USING (sample_id)
-    ORDER BY chosen.place, sample_id
+_FAILURES = """
+SELECT source, question, choices, answer, also_accepted, images, facts, description, response, reasoning
+FROM ({chosen}) chosen
+JOIN samples USING (sample_id)
+JOIN (FROM responses WHERE run_id = $run_id AND rollout = 0) USING (input_id)
+ORDER BY place, sample_id
+"""
+
+_FIRST_FAILURES = """
+SELECT sample_id FROM results
+WHERE run_id = $run_id AND result = 'failed' AND NOT held_out {condition}
+ORDER BY place, sample_id LIMIT $limit
+"""
+
+# A row in an open batch is being paid for already.
+_UNLABELLED = """
+EXCEPT SELECT sample_id FROM labels
+WHERE run_id = $run_id AND teacher_key = $teacher_key
+    AND (cause IS NOT NULL OR $retry_before::TIMESTAMP IS NULL OR labelled_at >= $retry_before::TIMESTAMP)
+EXCEPT SELECT unnest(sample_ids) FROM batches
+WHERE run_id = $run_id AND teacher_key = $teacher_key AND outcome IS NULL
+"""
+
+
+class Failures(NamedTuple):
+    """Readable once."""
+
+    total: int
+    rows: Iterator[Failure]
+
+
+def pending_failures(
+    store: Store, run_id: str, limit: int | None, teacher_key: str, retry_before: str | None
+) -> Failures:
+    """Of the first `limit` failures, those that this teacher has no outcome for.
+
+    A problem met before the time `retry_before` counts as no outcome.
     """
+    chosen = f"({_FIRST_FAILURES.format(condition='')}) {_UNLABELLED}"
+    return _read(store, chosen, run_id=run_id, limit=limit, teacher_key=teacher_key, retry_before=retry_before)
+
+
+def probeable_failures(store: Store, run_id: str, limit: int | None) -> Failures:
+    condition = "AND sample_id IN (SELECT sample_id FROM samples WHERE len(facts) > 0 OR description IS NOT NULL)"
+    return _read(store, _FIRST_FAILURES.format(condition=condition), run_id=run_id, limit=limit)
+
+
+def failures_by_id(store: Store, run_id: str, sample_ids: Sequence[str]) -> dict[str, Failure]:
+    found = _read(store, "SELECT unnest($sample_ids::VARCHAR[]) AS sample_id", run_id=run_id, sample_ids=sample_ids)
+    return {failure.question.sample_id: failure for failure in found.rows}
+
+
+def _read(store: Store, chosen: str, **parameters: object) -> Failures:
     make_question = QuestionMaker(store)
-    parameters = {"run_id": run_id, "limit": limit, "probeable": probeable, "teacher_key": unless_labelled_by}
-    snapshot = store.snapshot(query, parameters)
-    return snapshot.count, (
+    snapshot = store.snapshot(_FAILURES.format(chosen=chosen), parameters)
+    rows = (
         Failure(
             make_question(row),
             row["response"],
@@ -84,3 +116,4 @@ def read_failures(
         )
         for row in snapshot.rows
     )
+    return Failures(snapshot.count, rows)

@@ -6,8 +6,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..core.records import Cause, Fact, Message
+from ..core.records import Cause, Fact
 from ..core.settings import first_problem
+from ..grading import grade
 from ..inference.chat import Json
 from ..prompts.templates import format_options
 from .failures import Failure, Label
@@ -39,8 +40,8 @@ RESPONSE_FORMAT: Json = {
 }
 
 
-def case_message(failure: Failure) -> Message:
-    """The texts go as JSON strings, so nothing in them can pass for the teacher's instructions."""
+def case_record(failure: Failure) -> str:
+    """The texts as JSON strings, so that nothing in them can pass for the teacher's instructions."""
     question = failure.question
     record = {
         "question": question.text,
@@ -51,11 +52,10 @@ def case_message(failure: Failure) -> Message:
     }
     shown = {name: value for name, value in record.items() if value} | {"student_response": failure.response}
     # An escaped < reads the same as JSON, but cannot be taken for an image marker or a chat control token.
-    text = re.sub(r"<(?=[\w|/]\S*>)", r"\\u003c", json.dumps(shown, ensure_ascii=False, indent=1))
-    return Message(text, question.pictures)
+    return re.sub(r"<(?=[\w|/]\S*>)", r"\\u003c", json.dumps(shown, ensure_ascii=False, indent=1))
 
 
-def read_judgement(text: str, failure: Failure) -> Label:
+def read_judgement(text: str, failure: Failure | None) -> Label:
     """A label only if the reply validates. Without schema support, the JSON may come wrapped in prose."""
     text = text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text
     try:
@@ -65,16 +65,24 @@ def read_judgement(text: str, failure: Failure) -> Label:
         return Label(problem="invalid reply", evidence=first_problem(error))
     except (ValueError, RecursionError):
         return Label(problem="invalid reply", evidence="It holds no JSON object.")
-    if judgement.cause is Cause.PERCEPTION and not failure.question.pictures:
-        return Label(problem="invalid reply", evidence="It blames perception where there is no image.")
+    written = "" if failure is None else f"{failure.reasoning or ''}\n\n{failure.response}"
     return Label(
         cause=judgement.cause,
         subtype=judgement.subtype if judgement.cause is Cause.REASONING else None,
         evidence=judgement.evidence,
-        wrong_passage=_find_passage(judgement.wrong_passage, f"{failure.reasoning or ''}\n{failure.response}"),
+        wrong_passage=_find_passage(judgement.wrong_passage, written),
         facts=tuple(Fact(f.question, f.answer) for f in judgement.visual_facts if f.question and f.answer),
         solution=judgement.solution or None,
     )
+
+
+def read_letter(text: str) -> Label:
+    """The reply to the simple prompt, which offers two options."""
+    options = ["It misread the image.", "It read the image correctly, but reasoned wrongly."]
+    for letter, cause in (("A", Cause.PERCEPTION), ("B", Cause.REASONING)):
+        if grade(text, letter, choices=options).correct:
+            return Label(cause)
+    return Label(problem="invalid reply", evidence="It picks neither option.")
 
 
 def _find_passage(quote: str | None, response: str) -> str | None:

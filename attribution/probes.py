@@ -12,8 +12,6 @@ from ..store.database import Store
 from ..store.runs import Purpose, Run
 from .failures import Failure, Label
 
-PROBE = "probe"
-
 
 def probe_failures(
     store: Store, mined: Run, start_backend: Callable[[], Backend], failures: Sequence[Failure]

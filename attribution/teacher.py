@@ -1,97 +1,147 @@
-"""A teacher behind an OpenAI-protocol endpoint."""
+"""A teacher: which model, where, with what prompt and at what price; and its requests and replies."""
 
-import asyncio
+import json
 import logging
-import tomllib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.resources import files
-from typing import Self
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
-from ..core.errors import GproError, RowError
+from ..core.errors import UsageError
 from ..core.hashing import content_key
+from ..core.layout import Layout
+from ..core.records import Cause, Message
 from ..core.settings import ImageFit
+from ..data.images import prepared_size
 from ..inference.chat import ChatReply, Json, Usage, user_content
-from ..inference.client import ChatClient, Rejected
 from ..inference.endpoints import Endpoint, openai_endpoint, server_endpoint
-from ..inference.workers import work_through
-from ..prompts.templates import builtin_template
-from .failures import Failure, Label
-from .judgement import RESPONSE_FORMAT, case_message, read_judgement
+from ..models.catalog import ALIASES, ModelSpec, resolve_model
+from ..prompts.templates import builtin_template, read_template_file, render
+from .failures import PERSON, PROBE, Failure, Label
+from .judgement import RESPONSE_FORMAT, case_record, read_judgement, read_letter
+from .prices import CACHE_WRITE_SURCHARGE, Price, read_catalogue
 
 log = logging.getLogger(__name__)
 
-MAX_REPLY_TOKENS = 4096
+DEFAULT_REPLY_TOKENS = 4096
+_SIMPLE_REPLY_TOKENS = 24
+_BYTES_PER_TOKEN = 4
+_FREE = Price(input=0, output=0)
+
+
+class Size(NamedTuple):
+    """A request's input tokens: the likely number, and the most that it could be."""
+
+    likely: int
+    most: int
 
 
 @dataclass(frozen=True)
 class Teacher:
     name: str  # As the user gave it.
     model: str  # As it is sent.
-    endpoint: Endpoint
+    place: Endpoint | ModelSpec  # Behind an endpoint, or run in this process.
     prompt: str
+    is_simple: bool  # Asked only to pick a letter, as a model too small to write the record must be.
+    price: Price | None
+    reply_tokens: int
 
-    @classmethod
-    def named(cls, name: str, servers: Sequence[str]) -> Self:
-        endpoint = server_endpoint(servers) if servers else openai_endpoint()
-        aliases = tomllib.loads(files(__package__).joinpath("teachers.toml").read_text(encoding="utf-8"))["aliases"]
-        model = aliases.get(name, name) if endpoint.hosts == "api.openai.com" else name
-        return cls(name, model, endpoint, builtin_template("teacher"))
+    @cached_property
+    def key(self) -> str:
+        identity = self.place.identity if isinstance(self.place, ModelSpec) else self.model
+        return content_key(identity, self.prompt, self.is_simple or RESPONSE_FORMAT, self.rates.parameters)[:12]
 
     @property
-    def key(self) -> str:
-        return content_key(self.model, self.prompt, RESPONSE_FORMAT)[:12]
+    def rates(self) -> Price:
+        return self.price or _FREE
+
+    def message(self, failure: Failure) -> Message:
+        return Message(render(self.prompt, record=case_record(failure)), failure.question.pictures)
 
     def request(self, failure: Failure, fit: ImageFit) -> Json:
-        body: Json = {
+        return {
             "model": self.model,
-            "messages": [
-                {"role": "system", "content": self.prompt},
-                {"role": "user", "content": user_content(case_message(failure), fit, detail="high")},
-            ],
-            "response_format": RESPONSE_FORMAT,
-            "max_completion_tokens": MAX_REPLY_TOKENS,
+            "messages": [{"role": "user", "content": user_content(self.message(failure), fit, detail="high")}],
+            "max_completion_tokens": self.reply_tokens,
+            **self._optional_parameters(),
         }
-        return body | ({"store": False} if self.endpoint.is_openai else {})
+
+    @property
+    def optional(self) -> dict[str, Json]:
+        """What a server may refuse. The prompt describes the reply, so even the schema can be done without."""
+        substitutes: dict[str, Json] = {name: {} for name in self._optional_parameters()}
+        return substitutes | {"max_completion_tokens": {"max_tokens": self.reply_tokens}}
+
+    def _optional_parameters(self) -> Json:
+        hosted = self.price is not None or (isinstance(self.place, Endpoint) and self.place.is_openai)
+        return (
+            ({} if self.is_simple else {"response_format": RESPONSE_FORMAT})
+            # Hosted models may keep requests, and refuse a temperature.
+            | ({"store": False} if hosted else {"temperature": 0})
+            | self.rates.parameters
+        )
+
+    def size(self, failure: Failure, fit: ImageFit) -> Size:
+        """No token is shorter than a byte."""
+        text = len((self.message(failure).text + json.dumps(RESPONSE_FORMAT)).encode())
+        images = sum(self.rates.image_tokens(*prepared_size(picture, fit)) for picture in failure.question.pictures)
+        return Size(text // _BYTES_PER_TOKEN + images, text + 2 * images)
+
+    def worst_case(self, size: Size) -> float:
+        return self.rates.dollars((1 + CACHE_WRITE_SURCHARGE) * size.most, self.reply_tokens)
+
+    def label_from_text(self, text: str, truncated: bool, failure: Failure | None) -> Label:
+        """`failure` is None if the row was retired while its batch ran."""
+        if truncated:
+            label = Label(problem="cut-off reply")
+        else:
+            label = read_letter(text) if self.is_simple else read_judgement(text, failure)
+        if label.cause is Cause.PERCEPTION and failure is not None and not failure.question.pictures:
+            label = Label(problem="invalid reply", evidence="It blames perception where there is no image.")
+        return replace(label, reply=text, teacher_model=self.model)
+
+    def label_from_reply(self, reply: ChatReply, failure: Failure | None) -> Label:
+        choice, usage = reply.choices[0], reply.usage or Usage()
+        if choice.message.refusal or choice.finish_reason == "content_filter":
+            label = Label(problem="refusal", reply=choice.message.refusal)
+        else:
+            label = self.label_from_text(choice.message.content or "", choice.finish_reason == "length", failure)
+        return replace(
+            label,
+            teacher_model=reply.model or self.model,
+            input_tokens=usage.prompt_tokens,
+            output_tokens=usage.completion_tokens,
+        )
 
 
-def label_of(reply: ChatReply, failure: Failure) -> Label:
-    choice, usage = reply.choices[0], reply.usage or Usage()
-    if choice.message.refusal or choice.finish_reason == "content_filter":
-        label = Label(problem="refusal")
-    elif choice.finish_reason == "length":
-        label = Label(problem="cut-off reply")
+def choose_teacher(
+    name: str, layout: Layout, servers: Sequence[str] = (), prompt: str | None = None, reply_tokens: int | None = None
+) -> Teacher:
+    """Without a server, an alias, hub id or folder runs here, and any other name is OpenAI's."""
+    if name in (PERSON, PROBE):
+        raise UsageError(f"Give --teacher a model here; {name!r} is not one.")
+    catalogue = read_catalogue(layout.teachers_file)
+    place: Endpoint | ModelSpec
+    if not servers and (name.lower() in ALIASES or Path(name).expanduser().is_dir() or _is_hub_id(name)):
+        place, model, price = resolve_model(name, layout), name, None
     else:
-        label = read_judgement(choice.message.content or "", failure)
-    return replace(
-        label,
-        teacher_model=reply.model,
-        reply=choice.message.refusal or choice.message.content,
-        input_tokens=usage.prompt_tokens,
-        output_tokens=usage.completion_tokens,
-    )
+        place = server_endpoint([servers] if isinstance(servers, str) else servers) if servers else openai_endpoint()
+        model = catalogue.aliases.get(name, name) if place.hosts == "api.openai.com" else name
+        price = catalogue.price_of(model)
+        if model != name:
+            log.info("Using %s for %s, which OpenAI no longer offers for this.", model, name)
+
+    prompt = prompt or ("simple" if "smolvlm" in name.lower() else "full")
+    builtin = {"full": "teacher", "simple": "teacher_simple"}.get(prompt)
+    template = builtin_template(builtin) if builtin else read_template_file(Path(prompt), "full, simple")
+    if "\0" not in render(template, record="\0"):
+        raise UsageError("The teacher's prompt never shows the failure. Put {{ record }} in it.")
+    is_simple = prompt == "simple"
+    reply_tokens = reply_tokens or (_SIMPLE_REPLY_TOKENS if is_simple else DEFAULT_REPLY_TOKENS)
+    return Teacher(name, model, place, template, is_simple, price, reply_tokens)
 
 
-def ask_teacher(
-    teacher: Teacher,
-    failures: Iterable[Failure],
-    fit: ImageFit,
-    concurrency: int,
-    keep: Callable[[Failure, Label], None],
-) -> None:
-    """Hand each outcome to `keep`. A failure that meets only passing trouble gets none, and stays pending."""
-    client = ChatClient(teacher.endpoint)
-    left_pending: list[RowError] = []
-
-    async def label(failure: Failure) -> None:
-        try:
-            body = await asyncio.to_thread(teacher.request, failure, fit)
-            keep(failure, label_of(await client.complete(body, {"response_format": {}}), failure))
-        except Rejected as error:
-            keep(failure, Label(problem=error.reason, evidence=error.detail))
-        except RowError as error:
-            left_pending.append(error)
-
-    work_through(client, failures, label, concurrency)
-    if left_pending:
-        raise GproError(f"{len(left_pending):,} failures are still unlabelled; run again to retry ({left_pending[0]})")
+def _is_hub_id(name: str) -> bool:
+    """Gateways also name their models owner/name, so there the name is theirs."""
+    return "/" in name and openai_endpoint().hosts == "api.openai.com"

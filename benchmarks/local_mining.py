@@ -22,7 +22,7 @@ import gpro_data
 from gpro_data.core.layout import Layout
 from gpro_data.core.records import Picture, Question
 from gpro_data.data.images import prepare_image
-from gpro_data.grading import grade
+from gpro_data.grading import Outcome, grade
 from gpro_data.models import backbone
 from gpro_data.models.catalog import resolve_model
 from gpro_data.models.hub import model_folder
@@ -48,23 +48,28 @@ def generate_script(model, processor, ask, rows, batch_size):
         options = {"do_resize": False} | ({"do_image_splitting": False} if ask.image_fit.square else {})
         inputs = processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt", **options)
         output = model.generate(**inputs.to(model.device), max_new_tokens=ask.max_new_tokens, **sampling)
-        return processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        output = output[:, inputs["input_ids"].shape[1] :]
+        truncated = (output != processor.tokenizer.eos_token_id).all(-1).tolist()
+        return list(zip(processor.batch_decode(output, skip_special_tokens=True), truncated, strict=True))
 
-    def is_right(row, response):
-        return grade(response, row["answer"], choices=row.get("choices"), question=row["question"]).correct
+    def is_failure(row, response):
+        """As in `mine`, a response cut off before its answer gets no sampled attempts."""
+        text, truncated = response
+        verdict = grade(text, row["answer"], choices=row.get("choices"), question=row["question"], truncated=truncated)
+        return not verdict.correct and not (truncated and verdict.outcome is Outcome.NO_ANSWER)
 
     started, failures = time.monotonic(), []
     for start in range(0, len(rows), batch_size):
         batch = rows[start : start + batch_size]
         answers = responses(batch, do_sample=False, repetition_penalty=1.0)
-        failures += [row for row, response in zip(batch, answers, strict=True) if not is_right(row, response)]
+        failures += [row for row, response in zip(batch, answers, strict=True) if is_failure(row, response)]
     greedy = time.monotonic() - started
     print(f"generate: greedy phase done in {greedy:.1f} s", file=sys.stderr, flush=True)
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
     for start in range(0, len(failures), batch_size // ROLLOUTS):
         batch = failures[start : start + batch_size // ROLLOUTS]
         for place, response in enumerate(responses(batch, num_return_sequences=ROLLOUTS, **sampling)):
-            is_right(batch[place // ROLLOUTS], response)
+            is_failure(batch[place // ROLLOUTS], response)
     return greedy, time.monotonic() - started, len(failures)
 
 

@@ -62,3 +62,13 @@ Servers = Annotated[
     typer.Option("--server", metavar="URL", help="An OpenAI-compatible server to use. Repeatable."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TeacherPrompt = Annotated[
+    str | None, typer.Option(help="full, simple or a template file. Default: full, or simple for SmolVLM.")
+]
+ReplyTokens = Annotated[int | None, typer.Option(min=1, help="The cap on a teacher's reply. Default: 4096.")]
+Concurrency = Annotated[int, typer.Option(min=1, help="Requests in flight.")]
+MaxCost = Annotated[
+    float | None, typer.Option(min=0, metavar="DOLLARS", help="Never let the workspace's total spending pass this.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print rows, tokens and dollars; send nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before sending or spending.")]

@@ -9,13 +9,10 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-from ..core.errors import GproError
 
 MAX_ROWS_SHOWN = 1000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -59,9 +56,3 @@ def _jsonable(value: Any) -> Any:
 
 def print_json(value: Any) -> None:
     print(json.dumps(_jsonable(value), indent=2, default=str))
-
-
-def confirm(question: str) -> bool:
-    if not sys.stdin.isatty():
-        raise GproError(f"{question} Nobody is here to answer, so nothing was sent. Add --yes to agree.")
-    return typer.confirm(question, err=True)

@@ -11,7 +11,6 @@ from ..core.records import Cause, Route
 from .terminal import print_table
 
 if TYPE_CHECKING:
-    from ..attribution.attribute import AttributeResult
     from ..curation.curriculum import CurriculumResult
     from ..curation.mining import MineResult
     from ..evaluation.held_out import Comparison
@@ -28,7 +27,7 @@ def command(words: str, workspace: Path | None) -> str:
     return f"gpro-data {words}" + (f" --workspace {shlex.quote(short_path(workspace))}" if workspace else "")
 
 
-def _counted(counts: Mapping[str, int]) -> str:
+def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
@@ -44,7 +43,7 @@ def show_sources(sources: Sequence["SourceSummary"]) -> None:
     notes = []
     for source in sources:
         if source.rejected:
-            notes.append(f"{source.source}: rejected {_counted(source.rejected)} (see the view `rejects`).")
+            notes.append(f"{source.source}: rejected {counted(source.rejected)} (see the view `rejects`).")
         if source.text_only:
             notes.append(f"{source.source}: {source.text_only:,} rows have no image.")
         if source.conflicting:
@@ -75,7 +74,7 @@ def show_runs(runs: Sequence["RunSummary"]) -> None:
     )
     for run in runs:
         if run.skipped:
-            print(f"{run.run_id}: could not ask {_counted(run.skipped)} (see the view `skipped`).\n")
+            print(f"{run.run_id}: could not ask {counted(run.skipped)} (see the view `skipped`).\n")
 
 
 def show_causes(causes: Mapping[str, int]) -> None:
@@ -91,16 +90,6 @@ def show_mined(result: "MineResult", workspace: Path | None) -> None:
     if result.run.failed:
         teacher = "probe" if any(source.probeable for source in result.sources) else "gpt-4"
         print("Next:", command(f"attribute --teacher {teacher}", workspace))
-
-
-def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
-    show_causes(result.causes)
-    if result.problems:
-        print(f"No label from {result.teacher}: {_counted(result.problems)}.")
-    if result.run.unlabelled:
-        print(f"{result.run.unlabelled:,} of {result.run.failed:,} failures remain unlabelled.")
-    if usable := sum(result.run.causes.get(cause, 0) for cause in (Cause.PERCEPTION, Cause.REASONING)):
-        print("Next:", command(f"build-curriculum --size {min(30_000, usable * 5 // 4)}", workspace))
 
 
 def show_curriculum(result: "CurriculumResult", workspace: Path | None) -> None:
@@ -149,6 +138,8 @@ def show_status(status: "Status") -> None:
         show_runs(status.runs)
         if status.runs[-1].causes:
             show_causes(status.runs[-1].causes)
+    if status.spending or status.open_batches:
+        print(f"Teachers: ${status.spending:,.2f} spent or reserved, {status.open_batches} batches open.")
     for name, path in (("Curriculum", status.curriculum), ("Checkpoint", status.checkpoint)):
         if path is not None:
             print(f"{name}: {short_path(path)}")

@@ -53,6 +53,10 @@ class Layout:
         return self.root / "images"
 
     @property
+    def teachers_file(self) -> Path:
+        return self.root / "teachers.toml"
+
+    @property
     def curricula(self) -> Shelf:
         return Shelf(self.root / "curricula")
 

@@ -28,8 +28,14 @@ log = logging.getLogger(__name__)
 # A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer.
 _POOL = """
 SELECT sample_id, coalesce(cause, 'solved') AS kind, pass_rate, teacher, solution AS teacher_solution
-FROM results LEFT JOIN causes USING (run_id, sample_id) ANTI JOIN conflicts USING (sample_id)
+FROM results LEFT JOIN ({labels}) USING (run_id, sample_id) ANTI JOIN conflicts USING (sample_id)
 WHERE run_id = $run_id AND NOT held_out AND (result = 'solved' OR cause IN ('perception', 'reasoning'))
+"""
+
+# One teacher's labels, where no person has overruled them.
+_ONE_TEACHERS = """
+FROM attributions WHERE teacher IN ($teacher, 'person')
+QUALIFY row_number() OVER (PARTITION BY run_id, sample_id ORDER BY teacher_key != 'person', labelled_at DESC) = 1
 """
 
 _CHOSEN = """
@@ -54,6 +60,7 @@ def build_curriculum(
     size: int,
     *,
     model: PathLike | None = None,
+    teacher: str | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     workspace: PathLike | None = None,
@@ -65,10 +72,13 @@ def build_curriculum(
     run = mined_run(store, model)
     regrade(store)
     with store.open() as database:
-        pool = pl.DataFrame(database.sql(_POOL, params={"run_id": run.run_id}).to_arrow_table())
+        query = _POOL.format(labels="FROM causes" if teacher is None else _ONE_TEACHERS)
+        parameters = {"run_id": run.run_id} | ({} if teacher is None else {"teacher": teacher})
+        pool = pl.DataFrame(database.sql(query, params=parameters).to_arrow_table())
     if (pool["kind"] == Kind.SOLVED.value).all():
+        by = "" if teacher is None else f" by {teacher}"
         raise GproError(
-            f"No failure of {run.model} is labelled perception or reasoning. Run `gpro-data attribute` first."
+            f"No failure of {run.model} is labelled perception or reasoning{by}. Run `gpro-data attribute` first."
         )
     selection = select_rows(pool, size, seed)
     by_id = _entries(store, run, pool.filter(pl.col("sample_id").is_in(selection.sample_ids)).to_arrow())

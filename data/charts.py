@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from matplotlib.figure import Figure
 
@@ -111,7 +112,7 @@ def invent_charts(count: int, seed: int) -> Iterator[tuple[Chart, list[ChartQues
         yield chart, [make(chart, rng) for make in QUESTION_MAKERS]
 
 
-def draw_chart(chart: Chart, path: Path) -> None:
+def draw_chart(chart: Chart, path: Path | BinaryIO) -> None:
     figure = Figure(figsize=(4, 4), dpi=128)
     figure.suptitle(chart.title, fontsize=14)
     axes = figure.add_axes((0.1, 0.1, 0.8, 0.78) if chart.kind != "horizontal bar" else (0.2, 0.1, 0.74, 0.78))

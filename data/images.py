@@ -65,6 +65,12 @@ def prepare_image(picture: Picture, fit: ImageFit) -> Image.Image:
     return _fitted(decode_image(picture.read()), fit)
 
 
+def prepared_size(picture: Picture, fit: ImageFit) -> tuple[int, int]:
+    """From the header alone, so the sides of a photo that is stored turned come swapped."""
+    with Image.open(io.BytesIO(picture.read()), formats=FORMATS) as header:
+        return fitted_size(header.width, header.height, fit)
+
+
 def image_to_send(picture: Picture, fit: ImageFit) -> tuple[str, bytes]:
     """A media type and a file with exactly the prepared pixels, and nothing of where or when it was made."""
     content = picture.read()

@@ -7,12 +7,13 @@ import logging
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
+import httpx2
 import openai
-from pydantic import ValidationError
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from ..core.errors import GproError, RowError, first_line
@@ -21,7 +22,11 @@ from .endpoints import Endpoint, host_of
 
 log = logging.getLogger(__name__)
 
-_OUT_OF_MONEY = {
+T = TypeVar("T")
+# Wraps each sending of a request, retries included, so that it can be paid for.
+Meter = Callable[[], AbstractAsyncContextManager[None]]
+
+OUT_OF_MONEY = {
     "insufficient_quota",
     "credit_balance_exhausted",
     "organization_spend_limit_exceeded",
@@ -105,11 +110,35 @@ class ChatClient:
         for server in self._servers:
             await server.api.close()
 
-    async def complete(self, body: Json, optional: Mapping[str, Json]) -> ChatReply:
+    async def complete(self, body: Json, optional: Mapping[str, Json], meter: Meter | None = None) -> ChatReply:
         """Raises Rejected or GaveUp for this request alone, and GproError when no request can succeed.
 
         `optional` names the parameters that a server may refuse, each with those to send in its place.
         """
+
+        async def post(server: _Server) -> ChatReply:
+            sent = dict(body)
+            for name, replacement in optional.items():
+                if name in server.refused and sent.pop(name, None) is not None:
+                    sent |= replacement
+            try:
+                async with meter() if meter else nullcontext():
+                    # Raw, because the SDK's typed call walks every nested value, which costs more than the request.
+                    content = await server.api.post("/chat/completions", body=sent, cast_to=bytes)
+                    return ChatReply.model_validate(json.loads(content))
+            except openai.APIStatusError as error:
+                if refused := _refused_parameters(error, sent.keys() & optional.keys()):
+                    server.refused |= refused
+                    raise _TryAgain("a parameter was refused", counts=False) from None
+                raise
+
+        return await self._with_retries(post)
+
+    async def call(self, request: Callable[[openai.AsyncOpenAI], Awaitable[T]]) -> T:
+        """Any other call of the API, under the same retries."""
+        return await self._with_retries(lambda server: request(server.api))
+
+    async def _with_retries(self, request: Callable[[_Server], Awaitable[T]]) -> T:
         strikes = 0
 
         def out_of_attempts(state: RetryCallState) -> bool:
@@ -122,18 +151,18 @@ class ChatClient:
             retry=retry_if_exception_type(_TryAgain),
             stop=out_of_attempts,
             wait=lambda state: self._delay(state.attempt_number) * random.random(),
-            sleep=self._sleep,
+            sleep=self.sleep,
             reraise=True,
         )
         try:
-            return await retrying(self._attempt, body, optional)
+            return await retrying(self._attempt, request)
         except _TryAgain as error:
             raise GaveUp("server error", str(error)) from error
 
     def _delay(self, failures: int) -> float:
         return float(min(self._patience.longest_delay, self._patience.first_delay * 2 ** min(failures - 1, 20)))
 
-    async def _sleep(self, seconds: float) -> None:
+    async def sleep(self, seconds: float) -> None:
         """In short naps, so that a long pause does not hold up stopping."""
         until = time.monotonic() + seconds
         while not self.stopping and (left := until - time.monotonic()) > 0:
@@ -144,31 +173,22 @@ class ChatClient:
             now = time.monotonic()
             if ready := [server for server in self._servers if server.resting_until <= now]:
                 return min(ready, key=lambda server: server.busy)
-            await self._sleep(min(server.resting_until for server in self._servers) - now)
+            await self.sleep(min(server.resting_until for server in self._servers) - now)
         raise Stopping
 
-    async def _attempt(self, body: Json, optional: Mapping[str, Json]) -> ChatReply:
+    async def _attempt(self, request: Callable[[_Server], Awaitable[T]]) -> T:
         server = await self._free_server()
-        body = dict(body)
-        for name, replacement in optional.items():
-            if name in server.refused and body.pop(name, None) is not None:
-                body |= replacement
         server.busy += 1
         try:
-            # Raw, because the SDK's typed call walks every nested value, which costs more than the request.
-            content = await server.api.post("/chat/completions", body=body, cast_to=bytes)
-            reply = ChatReply.model_validate(json.loads(content))
+            reply = await request(server)
         except openai.APIStatusError as error:
-            if refused := _refused_parameters(error, body.keys() & optional.keys()):
-                server.refused |= refused
-                raise _TryAgain("a parameter was refused", counts=False) from None
             raise self._meaning_of(error, server) from None
         except openai.APIConnectionError as error:
-            is_down = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
+            is_down = never_arrived(error)
             why = self._endpoint.redact(first_line(error.__cause__ or error))
             raise self._trouble(server, why, counts=not is_down, rest=None if is_down else 0) from None
-        except (ValueError, ValidationError):
-            raise self._trouble(server, "its reply is not a chat completion", counts=True, rest=0) from None
+        except ValueError:
+            raise self._trouble(server, "its reply is not in the API's format", counts=True, rest=0) from None
         finally:
             server.busy -= 1
         server.failures, self._last_reply = 0, time.monotonic()
@@ -178,7 +198,7 @@ class ChatClient:
         status, body = error.status_code, error.body
         said = body.get("message") or body.get("detail") or body if isinstance(body, dict) else body
         said = " ".join(self._endpoint.redact(str(said)).split())[:300]
-        if status == 402 or _OUT_OF_MONEY & {error.code, error.type}:
+        if status == 402 or OUT_OF_MONEY & {error.code, error.type}:
             return GproError(f"The account at {server.host} is out of quota. Add credit, then run the command again.")
         if status in (401, 403):
             return GproError(f"{server.host} refused the key (HTTP {status}). Check {self._endpoint.key_variable}.")
@@ -209,6 +229,11 @@ class ChatClient:
         ):
             return GproError(f"No answer from {self._endpoint.hosts}. Check that it is up, then run again ({why})")
         return _TryAgain(why, counts=counts)
+
+
+def never_arrived(error: openai.APIConnectionError) -> bool:
+    """No connection was made, as opposed to one that broke with the request perhaps received."""
+    return isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
 
 
 def _refused_parameters(error: openai.APIStatusError, sent: set[str]) -> set[str]:

@@ -22,6 +22,15 @@ def builtin_template(name: str) -> str:
     return files(__package__).joinpath(f"{name}.jinja").read_text(encoding="utf-8")
 
 
+def read_template_file(path: Path, builtin_names: str) -> str:
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"Save the prompt file {path} as UTF-8.") from error
+    except FileNotFoundError as error:
+        raise UsageError(f"No prompt at {path}. Give --prompt one of {builtin_names}, or a template file.") from error
+
+
 @lru_cache(maxsize=16)
 def _compile(template: str) -> Template:
     return _JINJA.from_string(template)
@@ -50,10 +59,7 @@ def resolve_student_prompt(prompt: str) -> str:
     if prompt in STUDENT_PROMPTS:
         return builtin_template(prompt)
     if len(prompt) < 256 and Path(prompt).expanduser().is_file():
-        try:
-            prompt = Path(prompt).expanduser().read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise UsageError(f"Save the prompt file {prompt} as UTF-8.") from error
+        prompt = read_template_file(Path(prompt), ", ".join(STUDENT_PROMPTS))
     elif len(prompt.split()) < 2 and prompt.isascii() and "{{" not in prompt:
         raise UsageError(
             f"No prompt is called {prompt!r}. Give one of {', '.join(STUDENT_PROMPTS)}, a template file, "

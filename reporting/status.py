@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..attribution.budget import total_spending
 from ..core.layout import Layout, PathLike
 from ..store.database import Store
 from ..store.migrations import SCHEMA_VERSION
@@ -14,6 +15,8 @@ class Status:
     schema_version: int
     sources: list[SourceSummary]
     runs: list[RunSummary]
+    spending: float
+    open_batches: int
     curriculum: str | None
     checkpoint: str | None
     next_command: str
@@ -21,9 +24,11 @@ class Status:
 
 def status(*, workspace: PathLike | None = None) -> Status:
     layout = Layout.at(workspace)
-    sources, runs = [], []
+    sources, runs, spending, open_batches = [], [], 0.0, 0
     if layout.database.is_file():
-        sources, runs = summarise_sources(Store(layout)), summarise_runs(Store(layout))
+        store = Store(layout)
+        sources, runs, spending = summarise_sources(store), summarise_runs(store), total_spending(store)
+        open_batches = len(store.rows("SELECT tag FROM batches WHERE outcome IS NULL"))
     curriculum, checkpoint = layout.curricula.latest(), layout.checkpoints.latest()
     if not runs and not curriculum and not checkpoint:
         next_command = "mine --model MODEL" + ("" if sources else " --data FILE")
@@ -38,6 +43,8 @@ def status(*, workspace: PathLike | None = None) -> Status:
         schema_version=SCHEMA_VERSION,
         sources=sources,
         runs=runs,
+        spending=spending,
+        open_batches=open_batches,
         curriculum=None if curriculum is None else str(curriculum),
         checkpoint=None if checkpoint is None else str(checkpoint),
         next_command=f"gpro-data {next_command}",

@@ -17,6 +17,7 @@ class Purpose(StrEnum):
     MINE = "mine"
     PROBE = "probe"
     EVALUATE = "evaluate"
+    TEACH = "teach"
 
 
 class Run(StrictModel):

@@ -140,3 +140,37 @@ CREATE TABLE labels (
     labelled_at TIMESTAMP NOT NULL,
     PRIMARY KEY (run_id, sample_id, teacher_key)
 );
+
+-- What putting a teacher's visual facts to the student showed.
+CREATE TABLE verifications (
+    run_id VARCHAR,
+    sample_id VARCHAR,
+    teacher_key VARCHAR,
+    cause VARCHAR,
+    evidence VARCHAR,
+    PRIMARY KEY (run_id, sample_id, teacher_key)
+);
+
+-- Written at its worst case before a request or batch is sent, and settled once its usage is known.
+CREATE TABLE charges (
+    charge_id VARCHAR PRIMARY KEY,
+    model VARCHAR NOT NULL,
+    dollars DOUBLE NOT NULL,
+    settled BOOLEAN NOT NULL,
+    charged_at TIMESTAMP NOT NULL
+);
+
+-- Written before a batch is created, under the tag that the batch then carries.
+CREATE TABLE batches (
+    tag VARCHAR PRIMARY KEY,
+    run_id VARCHAR NOT NULL,
+    teacher_key VARCHAR NOT NULL,
+    teacher VARCHAR NOT NULL,
+    host VARCHAR NOT NULL,
+    sample_ids VARCHAR[] NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    reserved DOUBLE NOT NULL,
+    batch_id VARCHAR,
+    -- Null until the batch's results are in.
+    outcome VARCHAR
+);

@@ -27,6 +27,9 @@ KEYS: dict[str, tuple[str, ...]] = {
     "grades": ("run_id", "sample_id", "rollout"),
     "ask_errors": ("run_id", "input_id"),
     "labels": ("run_id", "sample_id", "teacher_key"),
+    "verifications": ("run_id", "sample_id", "teacher_key"),
+    "charges": ("charge_id",),
+    "batches": ("tag",),
     "image_files": (),
 }
 _BYTES_PER_TRANSACTION = 32 << 20

@@ -72,9 +72,26 @@ SELECT sample_id, teacher, cause, run_id
 FROM labels ANTI JOIN (SELECT run_id, sample_id FROM results WHERE result = 'failed') USING (run_id, sample_id)
 WHERE cause IS NOT NULL;
 
--- The one label of each failure that later stages use: the newest that is not 'unclear', if there is one.
+-- The one label of each failure that later stages use: a person's, else the newest that is not 'unclear'.
+-- A label without a solution of its own borrows another teacher's.
 CREATE OR REPLACE VIEW causes AS
-SELECT * FROM attributions
-QUALIFY row_number() OVER (
-    PARTITION BY run_id, sample_id ORDER BY cause = 'unclear', labelled_at DESC, teacher_key
-) = 1;
+SELECT * REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution) FROM attributions
+WINDOW ranked AS (
+    PARTITION BY run_id, sample_id ORDER BY teacher_key != 'person', cause = 'unclear', labelled_at DESC, teacher_key
+    ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
+)
+QUALIFY row_number() OVER ranked = 1;
+
+CREATE OR REPLACE VIEW label_problems AS
+SELECT sample_id, teacher, problem, evidence AS detail, reply, teacher_key, run_id
+FROM labels SEMI JOIN (FROM results WHERE result = 'failed') USING (run_id, sample_id)
+WHERE problem IS NOT NULL;
+
+CREATE OR REPLACE VIEW verified AS
+SELECT sample_id, teacher, a.cause, v.cause AS probe_cause, v.evidence AS probe_evidence, teacher_key, run_id
+FROM attributions a JOIN verifications v USING (run_id, sample_id, teacher_key)
+WHERE v.cause IS NOT NULL;
+
+CREATE OR REPLACE VIEW spending AS
+SELECT model, sum(dollars) AS dollars, coalesce(sum(dollars) FILTER (NOT settled), 0) AS of_which_unsettled
+FROM charges GROUP BY ALL;

@@ -95,3 +95,32 @@ def curriculum(_mined_once, tmp_path_factory):
     workspace = shutil.copytree(_mined_once / "gpro-run", folder / "gpro-run")
     gpro_data.attribute("probe", workspace=workspace)
     return gpro_data.build_curriculum(24, workspace=workspace, out=folder / "rows").folder
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Retries and polls at once."""
+    from gpro_data.inference import client
+
+    quick = client.Patience(first_delay=0.01, longest_delay=0.05, outage_seconds=2)
+    monkeypatch.setattr(client, "Patience", lambda: quick)
+    for name in ("FIRST_POLL_SECONDS", "LISTING_DELAY_SECONDS"):
+        monkeypatch.setattr(f"gpro_data.attribution.batches.{name}", 0.001)
+
+
+@pytest.fixture
+def openai_at(serve, monkeypatch, impatient):
+    """Make a FakeOpenAI the endpoint behind OPENAI_API_KEY."""
+    from support.openai_server import KEY, FakeOpenAI
+
+    fakes = []
+
+    def start(**options):
+        fakes.append(fake := FakeOpenAI(**options))
+        fake.server = serve(fake)
+        monkeypatch.setenv("OPENAI_BASE_URL", fake.server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        return fake
+
+    yield start
+    assert [fake.violations for fake in fakes] == [[]] * len(fakes)

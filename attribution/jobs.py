@@ -1,0 +1,33 @@
+"""What the three ways of asking a teacher have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..core.progress import Progress
+from ..core.settings import ImageFit
+from ..store.database import Store
+from ..store.spool import Row
+from .budget import Budget
+from .failures import Failures, Label
+from .prices import dollars_text
+from .teacher import Teacher
+
+
+@dataclass(frozen=True)
+class Job:
+    """`pending` lists what is left to label, afresh at each call. `fit` gives the student's pixels."""
+
+    store: Store
+    teacher: Teacher
+    run_id: str
+    fit: ImageFit
+    pending: Callable[[], Failures]
+    budget: Budget
+    progress: Progress
+
+    def keep(self, labels: Sequence[tuple[str, Label]], run_id: str | None = None, **paid_with: Sequence[Row]) -> None:
+        """Store labels by sample id, in one step with the rows that account for them."""
+        teacher = self.teacher
+        rows = [label.row(run_id or self.run_id, sample_id, teacher.name, teacher.key) for sample_id, label in labels]
+        self.store.write(labels=rows, **paid_with)
+        self.progress.advance(len(rows), f"{dollars_text(self.budget.settled_now)} spent" if teacher.price else "")

@@ -1,0 +1,76 @@
+"""What teachers are called and what they cost, from the shipped file and the workspace's own."""
+
+import math
+import re
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from ..core.errors import UsageError, first_line
+from ..core.settings import StrictModel, first_problem
+from ..inference.chat import PromptDetails, Usage
+
+BATCH_DISCOUNT = 0.5
+CACHE_WRITE_SURCHARGE = 0.25
+
+
+class Price(StrictModel):
+    """Dollars a million tokens."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    cached_input: float | None = Field(default=None, ge=0)
+    tokens_per_patch: float = 1.2
+    tokens_per_image: int = 0
+    tokens_per_tile: int | None = None
+    typical_output_tokens: int = 400
+    parameters: dict[str, Any] = {}  # noqa: RUF012
+
+    def image_tokens(self, width: int, height: int) -> int:
+        """At detail "high"."""
+        if self.tokens_per_tile is None:
+            return math.ceil(min(math.ceil(width / 32) * math.ceil(height / 32), 2500) * self.tokens_per_patch)
+        scale = min(1, 2048 / max(width, height), 768 / min(width, height))
+        tiles = math.ceil(round(width * scale) / 512) * math.ceil(round(height * scale) / 512)
+        return self.tokens_per_image + tiles * self.tokens_per_tile
+
+    def dollars(self, input_tokens: float, output_tokens: float) -> float:
+        return (input_tokens * self.input + output_tokens * self.output) / 1e6
+
+    def charged(self, usage: Usage | None) -> float | None:
+        """None if the reply does not say what it used."""
+        if usage is None or usage.prompt_tokens is None or usage.completion_tokens is None:
+            return None
+        details = usage.prompt_tokens_details or PromptDetails()
+        saved = (details.cached_tokens or 0) * (0 if self.cached_input is None else self.input - self.cached_input)
+        written = CACHE_WRITE_SURCHARGE * (details.cache_write_tokens or 0)
+        return self.dollars(usage.prompt_tokens + written, usage.completion_tokens) - saved / 1e6
+
+
+class Catalogue(StrictModel):
+    aliases: dict[str, str] = {}  # noqa: RUF012
+    models: dict[str, Price] = {}  # noqa: RUF012
+
+    def price_of(self, model: str) -> Price | None:
+        """A dated snapshot costs what its model does."""
+        return self.models.get(model) or self.models.get(re.sub(r"-\d{4}-\d\d-\d\d$", "", model))
+
+
+def read_catalogue(overrides: Path) -> Catalogue:
+    shipped = Catalogue.model_validate(tomllib.loads(files(__package__).joinpath("teachers.toml").read_text("utf-8")))
+    if not overrides.is_file():
+        return shipped
+    try:
+        own = Catalogue.model_validate(tomllib.loads(overrides.read_text(encoding="utf-8-sig")))
+    except ValidationError as error:
+        raise UsageError(f"Fix {overrides}: {first_problem(error)}.") from error
+    except ValueError as error:
+        raise UsageError(f"{overrides} is not TOML in UTF-8: {first_line(error)}.") from error
+    return Catalogue(aliases=shipped.aliases | own.aliases, models=shipped.models | own.models)
+
+
+def dollars_text(dollars: float) -> str:
+    return f"${dollars:,.2f}" if dollars >= 0.1 or dollars == 0 else f"${dollars:.4f}"

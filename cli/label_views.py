@@ -1,0 +1,66 @@
+"""Teachers' results as tables: estimates, causes, agreement and audits."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..attribution.prices import dollars_text
+from ..core.records import Cause
+from .terminal import print_table
+from .views import command, counted, show_causes
+
+if TYPE_CHECKING:
+    from ..attribution.agreement import Agreement
+    from ..attribution.attribute import AttributeResult
+    from ..attribution.audit import AuditResult, Rate
+    from ..attribution.labelling import Estimate
+
+
+def show_estimate(estimate: "Estimate") -> None:
+    dollars = "price unknown" if estimate.dollars is None else dollars_text(estimate.dollars)
+    counts = (f"{count:,}" for count in (estimate.rows, estimate.input_tokens, estimate.output_tokens))
+    header = ["Teacher", "At", "Rows", "Input tokens", "Output tokens", "Estimated cost"]
+    print_table(header, [[estimate.model, estimate.host, *counts, dollars]], left=2)
+    print(f"Nothing was sent. This workspace has spent {dollars_text(estimate.spent_before)} so far.")
+
+
+def _show_agreement(agreement: "Agreement") -> None:
+    kappa = "undefined" if agreement.kappa is None else f"{agreement.kappa:.2f}"
+    print(
+        f"{agreement.first} and {agreement.second} agree on {agreement.share:.0%} of {agreement.rows:,} failures "
+        f"(Cohen's kappa {kappa}):"
+    )
+    columns = [cause for cause in Cause if any(cause in row for row in agreement.confusion.values())]
+    rows = ([cause, *(f"{row.get(other, 0):,}" for other in columns)] for cause, row in agreement.confusion.items())
+    print_table([f"{agreement.first} \\ {agreement.second}", *columns], rows)
+
+
+def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
+    show_causes(result.causes)
+    for agreement in result.agreements:
+        _show_agreement(agreement)
+    if result.problems:
+        print(f"No label for {counted(result.problems)} (see the view `label_problems`; --retry-problems asks again).")
+    if result.remaining:
+        why = "They lack facts and a description, or lie past" if result.estimate is None else "--all lifts"
+        print(f"{result.remaining:,} of {result.run.failed:,} failures remain unlabelled. {why} the limit.")
+    if result.workspace_spending:
+        print(f"This workspace has spent {dollars_text(result.workspace_spending)}.")
+    if usable := sum(result.run.causes.get(cause, 0) for cause in (Cause.PERCEPTION, Cause.REASONING)):
+        print("Next:", command(f"build-curriculum --size {min(30_000, usable * 5 // 4)}", workspace))
+
+
+def show_audit(result: "AuditResult") -> None:
+    def rate(right: "Rate") -> str:
+        return f"{right.share:.0%} ({right.low:.0%} to {right.high:.0%})"
+
+    said = dict.fromkeys(
+        [Cause.PERCEPTION, Cause.REASONING, *(name for row in result.confusion.values() for name in row)]
+    )
+    print_table(
+        ["Planted \\ labelled", *said, "Right (95% interval)"],
+        (
+            [cause, *(row.get(name, 0) for name in said), rate(result.right[cause])]
+            for cause, row in result.confusion.items()
+        ),
+    )
+    print(f"{result.teacher} finds the planted cause in {rate(result.right['all'])} of cases; guessing finds 50%.")

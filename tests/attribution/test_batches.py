@@ -1,0 +1,99 @@
+import pytest
+
+import gpro_data
+from gpro_data.attribution import batches
+from gpro_data.store.database import Store
+from support.openai_server import MODEL
+
+
+def label(**options):
+    return gpro_data.attribute(MODEL, batch=True, yes=True, **options)
+
+
+@pytest.fixture
+def assert_each_paid_once(query):
+    def check(fake):
+        assert query("SELECT count(*) FROM labels") == query("SELECT count(*) FROM failures")
+        rows = query("SELECT question, cause FROM attributions JOIN samples USING (sample_id)")
+        assert rows and all(cause == fake.cause_of(question) for question, cause in rows)
+        assert set(fake.billed.values()) == {1}
+        assert query("SELECT dollars, of_which_unsettled FROM spending") == [(pytest.approx(fake.dollars), 0)]
+
+    return check
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_REQUESTS", 5), ("MAX_BYTES", 90_000)])
+def test_files_are_split_and_results_joined_in_any_order(
+    mined, openai_at, monkeypatch, assert_each_paid_once, limit, value
+):
+    monkeypatch.setattr(f"gpro_data.attribution.batch_files.{limit}", value)
+    fake = openai_at(faulty_one_in=4, max_file_bytes=90_000)
+    assert label().problems
+    assert len(fake.batches) >= 4
+    assert_each_paid_once(fake)
+    assert not fake.files.keys() & {batch["input_file_id"] for batch in fake.batches}
+
+
+@pytest.mark.parametrize("ending", ["expired", "partial", "lost"])
+def test_only_the_unfinished_rows_of_a_batch_go_again(mined, openai_at, assert_each_paid_once, ending):
+    fake = openai_at(endings=[ending])
+    label()
+    assert len(fake.batches) == (1 if ending == "lost" else 2)
+    assert_each_paid_once(fake)
+
+
+@pytest.mark.parametrize("ending", ["failed", "cancelled"])
+def test_a_failed_or_cancelled_batch_stops_the_run_and_keeps_what_it_finished(
+    mined, openai_at, assert_each_paid_once, ending
+):
+    fake = openai_at(endings=[ending])
+    with pytest.raises(gpro_data.GproError, match=f"batch_0 ended as {ending}"):
+        label()
+    label()
+    assert_each_paid_once(fake)
+
+
+def test_a_full_queue_is_learned_or_can_be_stated(mined, openai_at, assert_each_paid_once):
+    stated = openai_at(queue_requests=5)
+    label(limit=10, queue_tokens=4000)
+    assert {batch["status"] for batch in stated.batches} == {"completed"}
+    label()
+    assert "failed" in {batch["status"] for batch in stated.batches}
+    assert_each_paid_once(stated)
+
+
+@pytest.mark.parametrize("written", [False, True])
+@pytest.mark.parametrize("step", [1, 2, 3], ids=["noting", "confirming", "collecting"])
+def test_a_crash_at_any_step_never_submits_twice(mined, openai_at, monkeypatch, assert_each_paid_once, step, written):
+    fake, real_write, writes = openai_at(), Store.write, []
+
+    def write(self, **tables):
+        writes.extend(tables.get("batches", ()))
+        if len(writes) < step or written:
+            real_write(self, **tables)
+        if len(writes) == step:
+            raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Store, "write", write)
+        label()
+    label()
+    assert len(fake.batches) == 1
+    assert_each_paid_once(fake)
+
+
+def test_rows_in_an_open_batch_are_not_sent_online_and_count_against_the_cap(
+    mined, openai_at, monkeypatch, caplog, assert_each_paid_once
+):
+    fake = openai_at()
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr(batches._Batcher, "_collect_if_ended")
+        label(limit=10)
+    assert gpro_data.status().open_batches == 1
+    with pytest.raises(gpro_data.GproError, match="--max-cost"):
+        gpro_data.attribute(MODEL, yes=True, max_cost=0.1)
+    assert fake.dollars == 0
+    gpro_data.attribute(MODEL, yes=True)
+    assert "still open" in caplog.text
+    label()
+    assert_each_paid_once(fake)

@@ -1,0 +1,72 @@
+import pytest
+
+import gpro_data
+from gpro_data.attribution.prices import Price, read_catalogue
+from gpro_data.inference.chat import Usage
+from support.chat_server import completion, failure, judgement
+from support.openai_server import DOLLARS_EACH, MODEL
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "tokens"),
+    [
+        (MODEL, (1024, 1024), 1229),
+        (MODEL, (2048, 2048), 3000),
+        ("gpt-4o", (1024, 1024), 765),
+        ("gpt-4o", (300, 200), 255),
+    ],
+)
+def test_image_tokens_match_the_published_examples(tmp_path, model, size, tokens):
+    assert read_catalogue(tmp_path / "absent").price_of(model).image_tokens(*size) == tokens
+
+
+def test_cached_tokens_cost_less_and_cache_writes_more():
+    details = {"cached_tokens": 400_000, "cache_write_tokens": 200_000}
+    usage = Usage(prompt_tokens=10**6, completion_tokens=10**6, prompt_tokens_details=details)
+    assert Price(input=1, cached_input=0.05, output=5).charged(usage) == pytest.approx(0.4 + 0.02 + 0.25 + 5)
+
+
+def test_a_dry_run_needs_no_key_and_sends_nothing(mined, cli, query):
+    ((failures,),) = query("SELECT count(*) FROM failures")
+    online, batched = (gpro_data.attribute("gpt-4", dry_run=True, batch=batch).estimate for batch in (False, True))
+    assert (online.rows, online.output_tokens, online.host) == (failures, 400 * failures, "api.openai.com")
+    assert (
+        online.dollars == pytest.approx((online.input_tokens + 5 * online.output_tokens) / 1e6) == 2 * batched.dollars
+    )
+    outcome = cli("attribute", "--teacher", "gpt-4", "--dry-run")
+    assert outcome.code == 0 and f"{online.input_tokens:,}" in outcome.out and "$" in outcome.out
+
+
+def test_spending_matches_the_bill_and_both_model_names_are_stored(mined, openai_at, cli, query):
+    fake = openai_at(faulty_one_in=3, trouble=[failure(500), failure(429)])
+    outcome = cli("attribute", "--teacher", MODEL, "--yes", "--limit", 20)
+    assert "spent" in outcome.err and "failures remain unlabelled" in outcome.out
+    assert query("SELECT dollars, of_which_unsettled FROM spending") == [(pytest.approx(fake.dollars), 0)]
+    assert query("SELECT DISTINCT teacher, teacher_model FROM attributions") == [(MODEL, f"{MODEL}-2026-11-03")]
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_the_cap_is_never_passed_and_counts_earlier_runs(mined, openai_at, query, batch):
+    fake, counts = openai_at(), []
+    for cap in (0.02, 0.02, 0.025):
+        with pytest.raises(gpro_data.GproError, match="raise --max-cost"):
+            gpro_data.attribute(MODEL, max_cost=cap, yes=True, batch=batch, reply_tokens=300)
+        assert cap - 5 * DOLLARS_EACH < fake.dollars <= cap
+        counts.append(fake.billed.total())
+    assert counts[0] == counts[1] < counts[2]
+    fair = query(f"SELECT sample_id FROM results WHERE result = 'failed' ORDER BY place LIMIT {counts[2] + 16}")
+    assert set(query("SELECT sample_id FROM attributions")) <= set(fair)
+
+
+def test_a_request_whose_reply_was_lost_counts_at_its_worst_case(mined, openai_at, query):
+    fake = openai_at(trouble=["drop"])
+    gpro_data.attribute(MODEL, limit=1, yes=True)
+    ((dollars, unsettled),) = query("SELECT dollars, of_which_unsettled FROM spending")
+    assert dollars > fake.dollars and dollars - unsettled == pytest.approx(DOLLARS_EACH)
+
+
+def test_a_cap_on_a_model_of_unknown_price_is_refused(mined, serve):
+    server = serve(lambda request: completion(judgement()))
+    with pytest.raises(gpro_data.GproError, match=r"teachers\.toml"):
+        gpro_data.attribute("judge", servers=[server.url], max_cost=1)
+    assert server.requests == []

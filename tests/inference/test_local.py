@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+import gpro_data
+from gpro_data.inference import local
+from gpro_data.models.contexts import PromptReader
+from gpro_data.models.families import Qwen25VL
+from support.datasets import digit_rows, write_jsonl
+
+ALL_ATTEMPTS = "SELECT sample_id, rollout, response FROM attempts ORDER BY ALL"
+
+
+@pytest.fixture
+def mine(student, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPRO_DTYPE", "float32")
+    rows = digit_rows(tmp_path, 40)
+    data = write_jsonl(tmp_path / "rows.jsonl", [row | {"image": rows[n // 4]["image"]} for n, row in enumerate(rows)])
+    return lambda workspace=None: gpro_data.mine(student, data, prompt="plain", max_new_tokens=8, workspace=workspace)
+
+
+def test_each_image_is_encoded_once_and_each_prompt_read_once(mine, monkeypatch):
+    encoded, read, real_encode, real_read = [], [], Qwen25VL.encode, PromptReader.read
+    monkeypatch.setattr(Qwen25VL, "encode", lambda self, image: encoded.append(1) or real_encode(self, image))
+    monkeypatch.setattr(
+        PromptReader, "read", lambda self, rows, *rest: read.extend(rows) or real_read(self, rows, *rest)
+    )
+    assert mine().run.failed > 0
+    assert (len(encoded), len(read)) == (10, 40)
+
+
+def test_batches_shrink_when_memory_runs_out_and_the_results_are_the_same(mine, monkeypatch, query):
+    mine("roomy")
+
+    def cramped(function, most):
+        def call(first, items, *arguments, **options):
+            if len(items) > most:
+                raise torch.OutOfMemoryError
+            return function(first, items, *arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(local, "decode", cramped(local.decode, 7))
+    monkeypatch.setattr(PromptReader, "read", cramped(PromptReader.read, 10))
+    mine("cramped")
+    assert query(ALL_ATTEMPTS, "cramped") == query(ALL_ATTEMPTS, "roomy")
+
+
+def test_a_row_that_does_not_fit_alone_is_skipped(mine, monkeypatch):
+    real_read = PromptReader.read
+
+    def read(self, messages, *arguments):
+        if any("picture bb?" in message.text for message in messages):
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return real_read(self, messages, *arguments)
+
+    monkeypatch.setattr(PromptReader, "read", read)
+    run = mine().run
+    assert (run.answered, run.skipped) == (39, {"out of memory": 1})
+
+
+def test_rows_device_and_memory_are_said_before_loading(mine, caplog):
+    caplog.set_level("INFO")
+    mine()
+    assert "40 of 40 rows to mine" in caplog.messages[0]
+    assert "in float32: it needs at least" in caplog.messages[1]
+
+
+def test_a_7b_model_without_a_gpu_gets_advice_before_anything_is_downloaded(cli, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    outcome = cli("mine", "--model", "qwen2.5-vl-7b")
+    assert outcome.code == 1 and "needs a GPU with 19.1 GB" in outcome.err and "--server" in outcome.err
+    monkeypatch.setenv("GPRO_DEVICE", "cpu")
+    monkeypatch.setattr("gpro_data.models.placement.free_bytes", lambda device: 80 * 10**9)
+    assert "does not fit on cpu" in cli("mine", "--model", "qwen2.5-vl-72b").err

@@ -1,0 +1,244 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import gpro_data
+from gpro_data.data.images import pixel_digest
+from support.chat_server import completion, failure
+from support.datasets import digit_rows, noise_image, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("impatient")
+ROLLOUTS = "SELECT DISTINCT list(rollout ORDER BY rollout) FROM attempts GROUP BY sample_id ORDER BY 1"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 12))
+
+
+def says_one(request):
+    return completion(*["\\boxed{1}"] * request.body.get("n", 1))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def test_every_sampling_setting_is_sent_and_rollouts_go_in_one_request(data, serve, query):
+    server = serve(says_one)
+    result = gpro_data.mine("qwen2.5-vl-7b", data, servers=[server.url.removesuffix("/v1")])
+    assert (result.run.solved, query(ROLLOUTS)) == (3, [([0],), ([0, 1, 2, 3, 4],)])
+    names = ("model", "temperature", "top_p", "top_k", "repetition_penalty", "max_tokens", "n")
+    assert {tuple(map(request.body.get, names)) for request in server.requests} == {
+        ("Qwen/Qwen2.5-VL-7B-Instruct", 0, 1, -1, 1, 2048, None),
+        ("Qwen/Qwen2.5-VL-7B-Instruct", 1, 1, -1, 1, 2048, 4),
+    }
+    assert (len(server.requests), server.requests[0].path) == (12 + 9, "/v1/chat/completions")
+
+
+def test_images_are_resized_here_and_lose_their_metadata(tmp_path, serve):
+    noise_image(0, (640, 480)).save(tmp_path / "photo.jpg", comment="taken at home")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Where?", "answer": "1", "image": "photo.jpg"}])
+    server = serve(says_one)
+    for model in ("qwen2.5-vl-7b", "other"):
+        gpro_data.mine(model, data, servers=[server.url])
+    resized, whole = (request.images[0] for request in server.requests)
+    assert (resized.size, whole.info) == ((644, 476), {})
+    assert [pixel_digest(whole)] == gpro_data.sql("SELECT images[1].digest AS d FROM samples")["d"].tolist()
+
+
+@pytest.mark.parametrize("refuses", [False, True], ids=["ignores n", "refuses n"])
+def test_a_server_without_n_still_gives_every_rollout(data, serve, query, refuses):
+    server = serve(lambda r: failure(400, "n must be 1") if refuses and "n" in r.body else completion("\\boxed{1}"))
+    gpro_data.mine("other", data, servers=[server.url])
+    assert query(ROLLOUTS) == [([0],), ([0, 1, 2, 3, 4],)]
+    assert len({request.body["seed"] for request in server.requests}) == 12 + 9 * 4
+
+
+def test_any_model_can_be_mined_and_its_reasoning_reaches_the_teacher(data, serve, cli, query):
+    from support.chat_server import judgement
+
+    student = serve(lambda request: completion("\\boxed{1}", reasoning_content="It looks like one."))
+    outcome = cli("mine", "--model", "lab/other-vlm", "--data", data, "--server", student.url, "--rollouts", 0)
+    assert "can be diagnosed and exported, but not trained" in outcome.err
+    teacher = serve(lambda request: completion(judgement(wrong_passage="looks like one")))
+    gpro_data.attribute("judge", servers=[teacher.url])
+    assert query("SELECT DISTINCT wrong_passage FROM attributions") == [("looks like one",)]
+    assert gpro_data.attribute("probe").remaining == 0  # At the server that it was mined through.
+
+
+def test_overflow_and_refusals_stay_with_their_rows(data, serve, query):
+    def respond(request):
+        if "picture aa?" in request.text:
+            return failure(400, "'max_tokens' is too large: this model's maximum context length is 99 tokens")
+        return completion(None, finish_reason="content_filter") if "picture c?" in request.text else says_one(request)
+
+    result = gpro_data.mine("other", data, servers=[serve(respond).url])
+    assert (result.run.answered, result.run.skipped) == (10, {"refusal": 1, "rejected request": 1})
+
+
+def test_load_is_spread_and_concurrency_is_bounded(data, serve):
+    lock, busy, peaks = threading.Lock(), [], []
+
+    def respond(request):
+        with lock:
+            busy.append(1)
+            peaks.append(len(busy))
+        time.sleep(0.05)
+        with lock:
+            busy.pop()
+        return says_one(request)
+
+    servers = [serve(respond), serve(respond)]
+    gpro_data.mine("other", data, servers=[server.url for server in servers], concurrency=4)
+    assert 2 <= max(peaks) <= 4
+    assert min(len(server.requests) for server in servers) >= 5
+
+
+def test_a_dead_server_is_left_and_tried_again(data, serve):
+    port, revived = free_port(), []
+
+    def respond(request):
+        if len(alive.requests) == 5:
+            revived.append(serve(says_one, port=port))
+        time.sleep(0.05)
+        return says_one(request)
+
+    alive = serve(respond)
+    result = gpro_data.mine("other", data, servers=[f"http://127.0.0.1:{port}/v1", alive.url], concurrency=2)
+    assert result.run.answered == 12 and revived[0].requests
+
+
+def test_no_server_at_all_is_one_line(data, cli):
+    outcome = cli("mine", "--model", "other", "--data", data, "--server", f"http://127.0.0.1:{free_port()}")
+    assert outcome.code == 1 and "Check that it is up" in outcome.err.splitlines()[-1]
+
+
+def test_a_server_may_know_the_model_by_its_alias(data, serve):
+    server = serve(lambda r: says_one(r) if r.body["model"] == "qwen2.5-vl-7b" else failure(404, "No such model"))
+    assert gpro_data.mine("qwen2.5-vl-7b", data, servers=[server.url]).run.answered == 12
+
+
+def test_several_models_stand_side_by_side_and_the_latest_is_the_default(data, serve, query):
+    server = serve(lambda request: completion(f"\\boxed{{{request.body['model'][-1]}}}"))
+    for model in ("m1", "m2"):
+        gpro_data.mine(model, data, servers=[server.url], rollouts=0)
+    assert query("SELECT model, count(*) FROM failures GROUP BY 1 ORDER BY 1") == [("m1", 9), ("m2", 9)]
+    assert [gpro_data.attribute("probe", model=model).run.model for model in (None, "m1")] == ["m2", "m1"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_other_commands_work_beside_a_run_and_stopping_it_repeats_only_what_was_in_flight(
+    data, serve, cli, query, number
+):
+    held, release = threading.Event(), threading.Event()
+
+    def respond(request):
+        if len(server.requests) == 7:
+            held.set()
+            release.wait(60)
+        return says_one(request)
+
+    server = serve(respond)
+    arguments = [
+        "mine",
+        "--model",
+        "other",
+        "--data",
+        data,
+        "--server",
+        server.url,
+        "--concurrency",
+        "1",
+        "--rollouts",
+        "0",
+    ]
+    with subprocess.Popen(
+        [sys.executable, "-m", "gpro_data", *arguments], stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert held.wait(60)
+        assert query("SELECT count(*) FROM attempts") == [(6,)]
+        assert cli("attribute", "--teacher", "gpt-4", "--dry-run").code == 0
+        if number == signal.SIGKILL:
+            assert "already running" in cli(*arguments).err
+        process.send_signal(number)
+        while (line := process.stderr.readline()) and "Stopping" not in line:
+            pass
+        release.set()
+        assert process.wait() == (-number if number == signal.SIGKILL else 1)
+    assert cli(*arguments).code == 0
+    assert query("SELECT count(*), count(DISTINCT sample_id) FROM attempts") == [(12, 12)]
+    assert len(server.requests) == 12 + (number == signal.SIGKILL)
+
+
+def test_a_full_disk_stops_the_run_and_loses_only_what_was_in_flight(data, serve, cli, query, monkeypatch):
+    server, real_write = serve(says_one), Path.write_text
+
+    def write_text(path, text, **options):
+        if len(server.requests) >= 5:
+            real_write(path, text[:20], **options)
+            raise OSError(28, "No space left on device")
+        return real_write(path, text, **options)
+
+    arguments = (
+        "mine",
+        "--model",
+        "other",
+        "--data",
+        data,
+        "--server",
+        server.url,
+        "--concurrency",
+        1,
+        "--rollouts",
+        0,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_text", write_text)
+        assert "No space left on device" in cli(*arguments).err
+    cli(*arguments)
+    assert (query("SELECT count(*) FROM attempts"), len(server.requests)) == ([(12,)], 13)
+
+
+def test_a_real_transformers_server_with_smolvlm(tmp_path, query, monkeypatch):
+    from gpro_data.data.charts import write_charts
+    from gpro_data.models.hub import model_folder
+
+    with monkeypatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        model, port = str(model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")), free_port()
+    rows = list(map(json.loads, write_charts(tmp_path / "charts.jsonl", 1).read_text().splitlines()))
+    data = write_jsonl(tmp_path / "rows.jsonl", [rows[0], rows[0] | {"question": "Tell a story.", "answer": "77"}])
+    command = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    command += ["--chat-template-kwargs", '{"processor_kwargs": {"do_image_splitting": false}}']
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with subprocess.Popen(command) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.2)
+            gpro_data.mine(
+                model, data, servers=[f"http://127.0.0.1:{port}/v1"], max_new_tokens=64, prompt="brief", rollouts=3
+            )
+        finally:
+            process.kill()
+    assert query("SELECT correct FROM attempts JOIN samples USING (sample_id) WHERE answer != '77'") == [(True,)]
+    assert query("SELECT count(*), count(DISTINCT response) > 1 FROM attempts WHERE rollout > 0") == [(3, True)]
