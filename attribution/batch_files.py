@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Final
 
 from pydantic import BaseModel
 
@@ -14,6 +15,7 @@ from .failures import Failure, Label
 from .prices import BATCH_DISCOUNT
 from .teacher import Teacher
 
+CHAT_PATH: Final = "/v1/chat/completions"
 MAX_REQUESTS = 50_000
 MAX_BYTES = 190_000_000  # The limit is 200 MB.
 
@@ -75,7 +77,7 @@ class Packer:
             except RowError as error:
                 self.unreadable = error
                 continue
-            request = {"custom_id": sample_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+            request = {"custom_id": sample_id, "method": "POST", "url": CHAT_PATH, "body": body}
             if len(content := json.dumps(request).encode() + b"\n") > MAX_BYTES:
                 self.too_large.append((sample_id, Label(problem="rejected request", evidence="too large for a batch")))
             else:

@@ -17,7 +17,7 @@ from ..inference.client import ChatClient, GaveUp, Rejected
 from ..inference.endpoints import Endpoint
 from ..inference.workers import work_through
 from ..store.spool import Row
-from .batch_files import BatchFile, BatchResults, Packer
+from .batch_files import CHAT_PATH, BatchFile, BatchResults, Packer
 from .budget import BudgetReached, Reservation
 from .failures import failures_by_id
 from .jobs import Job
@@ -115,23 +115,29 @@ class _Batcher:
             "outcome": None,
         }
         job.store.write(batches=[row], charges=[job.budget.reserve(Reservation(file.worst_case, tag))])
-        tried = False
+        may_exist = False
 
         async def create(api: openai.AsyncOpenAI) -> Batch:
-            nonlocal tried
-            if tried:  # The first try may have worked although its answer was lost.
+            nonlocal may_exist
+            if in_doubt := may_exist:  # An earlier try may have worked although its answer was lost.
                 await self._client.sleep(LISTING_DELAY_SECONDS)
                 if found := await _find_by_tag(api, tag):
                     return found
-            tried = True
-            return await api.batches.create(
-                input_file_id=uploaded.id,
-                endpoint="/v1/chat/completions",
-                completion_window="24h",
-                metadata={_TAG: tag},
-            )
+            may_exist = True
+            try:
+                return await api.batches.create(
+                    input_file_id=uploaded.id, endpoint=CHAT_PATH, completion_window="24h", metadata={_TAG: tag}
+                )
+            except openai.APIStatusError as error:
+                may_exist = in_doubt or error.status_code >= 500
+                raise
 
-        self._confirm(row, await self._client.call(create))
+        try:
+            self._confirm(row, await self._client.call(create))
+        except Exception:
+            if not may_exist:  # Plainly refused, so its rows and its money are free again.
+                self._confirm(row, None)
+            raise
         log.info(
             "Submitted %d requests as %s. Stopping is safe: a rerun collects it.", len(file.sample_ids), row["batch_id"]
         )

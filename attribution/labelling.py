@@ -73,6 +73,7 @@ def label_failures(
     place = teacher.place
     _check(store, teacher, sending)
     if sending.dry_run:
+        _announce_alias(teacher)
         return _estimate(store, teacher, fit, pending(), sending.batch)
     with ExitStack() as stack:
         stack.enter_context(claim(store.layout.root / f"labels-{teacher.key}.lock", f"Labelling by {teacher.name}"))
@@ -84,6 +85,7 @@ def label_failures(
             return estimate
         if isinstance(place, Endpoint):
             require_key(place)
+            _announce_alias(teacher)
             if estimate.rows and not sending.yes and (teacher.price or not place.is_on_this_machine):
                 require_consent(_question(estimate, sending))
 
@@ -104,6 +106,11 @@ def label_failures(
 
             label_online(job, place, sending.concurrency)
     return estimate
+
+
+def _announce_alias(teacher: Teacher) -> None:
+    if teacher.model != teacher.name:
+        log.info("Using %s: on OpenAI's endpoint, %s stands for that vision model.", teacher.model, teacher.name)
 
 
 def _check(store: Store, teacher: Teacher, sending: Sending) -> None:

@@ -1,7 +1,6 @@
 """A teacher: which model, where, with what prompt and at what price; and its requests and replies."""
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,8 +20,6 @@ from ..prompts.templates import builtin_template, read_template_file, render
 from .failures import PERSON, PROBE, Failure, Label
 from .judgement import RESPONSE_FORMAT, case_record, read_judgement, read_letter
 from .prices import CACHE_WRITE_SURCHARGE, Price, read_catalogue
-
-log = logging.getLogger(__name__)
 
 DEFAULT_REPLY_TOKENS = 4096
 _SIMPLE_REPLY_TOKENS = 24
@@ -129,8 +126,6 @@ def choose_teacher(
         place = server_endpoint([servers] if isinstance(servers, str) else servers) if servers else openai_endpoint()
         model = catalogue.aliases.get(name, name) if place.hosts == "api.openai.com" else name
         price = catalogue.price_of(model)
-        if model != name:
-            log.info("Using %s for %s, which OpenAI no longer offers for this.", model, name)
 
     prompt = prompt or ("simple" if "smolvlm" in name.lower() else "full")
     builtin = {"full": "teacher", "simple": "teacher_simple"}.get(prompt)

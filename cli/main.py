@@ -1,5 +1,6 @@
 """The entry point: exit codes, and expected errors as one line."""
 
+import io
 import logging
 import os
 import signal
@@ -62,6 +63,8 @@ def _fail(message: str, code: int) -> int:
 def main() -> NoReturn:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character is no reason to crash.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A scheduler's SIGTERM unwinds as Ctrl-C does, so locks are released and results reach the database.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(run(sys.argv[1:]))

@@ -4,21 +4,23 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.claims import claim
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
 from ..core.progress import Progress
+from ..data.own_files import READERS
 from ..inference.backends import choose_engine
 from ..inference.regrading import regrade
 from ..inference.runner import run_tasks
 from ..inference.tasks import Task
 from ..store.database import Snapshot, Store
-from ..store.runs import Purpose, Run, save_run
+from ..store.runs import Purpose, Run, is_known, save_run
 from ..store.sources import QuestionMaker
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
-from .ingest import Paths, ingest
+from .ingest import Paths, as_strings, ingest
 
 if TYPE_CHECKING:
     from ..models.loading import ModelLoader
@@ -97,8 +99,9 @@ def mine(
         seed=seed,
         servers=engine.servers,
     )
-    if not data and not layout.database.exists():
-        engine.check()  # Before hours go into downloading the published sources.
+    only_files = data and all(Path(text).suffix.lower() in READERS for text in as_strings(data))
+    if not only_files and not (layout.database.exists() and is_known(Store(layout), run)):
+        engine.check()  # Before hours go into downloading and reading a corpus.
     sources = ingest(data, columns=columns, holdout=holdout, decontaminate=decontaminate, workspace=layout.root)
     store = Store(layout)
     selection = {"sources": [source.source for source in sources], "limit": limit}

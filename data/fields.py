@@ -28,6 +28,10 @@ _USUAL_NAMES = {
 _LONGEST_PATH = 4096
 _BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")
 
+# What editors and exports leave in text without the author seeing it.
+_VISIBLE = {"\r\n": "\n", "\r": "\n", "\xa0": " ", "\0": ""}
+_INVISIBLE = re.compile("|".join(_VISIBLE))
+
 
 def fold(name: object) -> str:
     """Column names match whatever their case and the spaces around them."""
@@ -103,7 +107,7 @@ def _text(value: Any, field: str) -> str:
         return str(value).lower()
     if isinstance(value, float):
         return format(Decimal(repr(value)).normalize(), "f")
-    return str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+    return _INVISIBLE.sub(lambda found: _VISIBLE[found[0]], str(value)).strip()
 
 
 def _note(value: Any) -> str | None:

@@ -60,6 +60,8 @@ def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
                 raise GproError(f"{path.name} line {number} passes {MAX_LINE_CHARACTERS >> 20} MB. Put one row a line.")
             # Joining files leaves each one's byte order mark at the start of a line.
             if line := line.strip().removeprefix("\ufeff"):
+                if number == 1 and line.startswith("["):
+                    raise GproError(f"{path.name} starts a JSON array. Put one object a line, or name the file .json.")
                 try:
                     yield number, _JSON.decode(line)
                 except (ValueError, RecursionError) as error:

@@ -1,16 +1,19 @@
 """A row as any reader hands it over, and the checks that every row must pass."""
 
+import re
 from dataclasses import dataclass, replace
+from string import ascii_uppercase
 
 from ..core.errors import RowError
 from ..core.records import IMAGE_MARKER, Fact
-from ..grading import why_uncheckable
+from ..grading import grade, why_uncheckable
 
 MAX_QUESTION_CHARACTERS = 20_000
 MAX_NOTE_CHARACTERS = 50_000
 MAX_IMAGES = 16
 MAX_CHOICES = 26
 MAX_FACTS = 32
+_LETTERS = re.compile(r"[A-Z](?:(?:[ ,、]|and)*[A-Z]){0,7}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,3 +68,12 @@ def check_row(row: DataRow) -> None:
     reasons = [why_uncheckable(answer, choices=row.choices or None) for answer in row.answers]
     if all(reasons):
         raise RowError("uncheckable answer", f"{reasons[0]}: {row.answers[0][:80]}")
+    if row.choices and not any(_picks_an_option(answer, row.choices) for answer in row.answers):
+        # Most often an option's index, which would make every response wrong.
+        raise RowError("answer is not an option", f"give its letter or its text, not {row.answers[0][:80]}")
+
+
+def _picks_an_option(answer: str, choices: tuple[str, ...]) -> bool:
+    if answer in choices or _LETTERS.fullmatch(answer):
+        return True
+    return any(grade(f"\\boxed{{{letter}}}", answer, choices=choices) for letter in ascii_uppercase[: len(choices)])

@@ -55,6 +55,10 @@ def save_run(store: Store, run: Run) -> None:
     )
 
 
+def is_known(store: Store, run: Run) -> bool:
+    return bool(store.rows("FROM runs WHERE run_id = ?", [run.run_id]))
+
+
 def mined_run(store: Store, model: PathLike | None = None) -> Run:
     """The latest mining run that has answers, of any model or of the one named (or a run's id)."""
     rows = store.rows(

@@ -97,3 +97,10 @@ def test_rows_in_an_open_batch_are_not_sent_online_and_count_against_the_cap(
     assert "still open" in caplog.text
     label()
     assert_each_paid_once(fake)
+
+
+def test_a_batch_that_is_refused_holds_back_no_rows_and_no_money(mined, openai_at):
+    openai_at(endings=["refused"])
+    with pytest.raises(gpro_data.GproError, match="out of quota"):
+        label()
+    assert (gpro_data.status().open_batches, gpro_data.status().spending) == (0, 0)

@@ -74,12 +74,12 @@ def test_problems_are_asked_again_only_on_request(mined, serve):
     assert (result.problems, len(server.requests)) == ({}, 5)
 
 
-def test_gpt_4_is_an_alias_only_on_openais_own_endpoint(caplog, monkeypatch):
-    caplog.set_level("INFO")
+def test_gpt_4_is_an_alias_only_on_openais_own_endpoint(mined, cli, monkeypatch):
     layout = Layout.at(None)
     teacher = choose_teacher("gpt-4", layout)
     assert (teacher.name, teacher.model) == ("gpt-4", MODEL)
-    assert len(caplog.messages) == 1 and MODEL in caplog.text
+    (said,) = cli("attribute", "--teacher", "gpt-4", "--dry-run").err.splitlines()
+    assert MODEL in said
     assert choose_teacher("gpt-4", layout, ["https://lab.openai.azure.com/openai/v1/"]).model == "gpt-4"
     monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:9/v1")
     assert choose_teacher("gpt-4", layout).model == "gpt-4"

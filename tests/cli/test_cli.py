@@ -81,8 +81,7 @@ def test_an_expected_error_is_one_line_that_says_what_to_do(cli, tmp_path, argum
 )
 def test_errors_after_mining(cli, mined, arguments, advice):
     outcome = cli(*arguments)
-    assert outcome.code != 0 and advice in outcome.err.splitlines()[-1]
-    assert outcome.err.count("Error: ") <= 2 and "Traceback" not in outcome.err
+    assert outcome.code != 0 and advice in outcome.err and outcome.err.count("\n") == 1
 
 
 def test_sql_prints_json_rows_and_keeps_text_as_text(cli, mined):

@@ -55,11 +55,12 @@ def test_every_row_is_kept_or_rejected_with_its_position_and_reason(tmp_path, qu
         ({"answer": "unanswerable"}, "uncheckable answer"),
         ({"question": "x" * 20_001}, "text too long"),
         ({"question": "Half \ud83d?"}, "broken text"),
+        ({"choices": ["cat", "dog"], "answer": 1}, "answer is not an option"),
         (rows[-1], "duplicate"),
     ]
     (summary,) = ingest(write_jsonl(tmp_path / "rows.jsonl", rows + [rows[0] | change for change, _ in faults]))
     assert query("SELECT position, reason FROM rejects ORDER BY 1") == list(enumerate((r for _, r in faults), 25))
-    assert (summary.read, summary.kept, sum(summary.rejected.values())) == (35, 24, 11)
+    assert (summary.read, summary.kept, sum(summary.rejected.values())) == (36, 24, 12)
 
 
 def test_mostly_bad_rows_stop_the_ingest_and_lose_nothing(tmp_path):

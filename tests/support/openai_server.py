@@ -63,7 +63,7 @@ class FakeOpenAI:
     """Give it to ChatServer. `trouble` and `endings` are consumed in turn; None means all goes well.
 
     An item of `trouble` is a Response, or "drop" to bill a request and lose its reply. An item of `endings` is
-    "expired", "partial", "failed", "cancelled" or "lost", the last being a batch whose creation goes unanswered.
+    "expired", "partial", "failed", "cancelled", "refused" (at creation) or "lost" (created, but unanswered).
     """
 
     def __init__(self, *, faulty_one_in=0, trouble=(), endings=(), queue_requests=10**9, max_file_bytes=200 * 10**6):
@@ -151,6 +151,8 @@ class FakeOpenAI:
             self.violations.append("a batch submitted twice")
         queued = sum(len(work["lines"]) for work in self._work.values() if work["ending"] != "over the limit")
         ending = "over the limit" if queued + len(lines) > self.queue_requests else next(self.endings, None)
+        if ending == "refused":
+            return failure(429, type="insufficient_quota")
         batch = body | {"id": f"batch_{len(self.batches)}", "object": "batch", "status": "validating", "created_at": 0}
         self.batches.append(batch)
         self._work[batch["id"]] = {"lines": lines, "ending": ending, "polls": 0}
