@@ -36,9 +36,9 @@ _OPEN = "FROM batches WHERE teacher_key = ? AND host = ? AND outcome IS NULL ORD
 
 def label_in_batches(job: Job, endpoint: Endpoint, queue_tokens: int | None) -> None:
     """Submit, wait and collect until nothing is pending. `queue_tokens` is the account's enqueued-token limit."""
-    client = ChatClient(endpoint)
+    client = ChatClient(endpoint, concurrency=1)
     try:
-        work_through(client, [_Batcher(job, endpoint, client, queue_tokens)], _Batcher.run, concurrency=1)
+        work_through(client, [_Batcher(job, endpoint, client, queue_tokens)], _Batcher.run)
     except (GaveUp, Rejected) as error:
         raise GproError(f"{endpoint.hosts} failed a call of its Batch API. Run again to go on ({error})") from error
 

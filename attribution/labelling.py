@@ -92,7 +92,7 @@ def label_failures(
         stack.enter_context(store.draining())
         progress = stack.enter_context(Progress("Labelling", None if to_collect else estimate.rows))
         job = Job(store, teacher, run_id, fit, pending, Budget(store, teacher.model, sending.max_cost), progress)
-        # Imported here, as the OpenAI SDK is slow to import and only one way is used.
+        # Imported here, as each brings a library that is slow to import.
         if not isinstance(place, Endpoint):
             from .local_teacher import label_locally
 

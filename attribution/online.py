@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import openai
-
 from ..core.errors import GproError, RowError
-from ..inference.client import ChatClient, Rejected, Stopping, never_arrived
+from ..inference.client import ChatClient, Rejected, Stopping
 from ..inference.endpoints import Endpoint
+from ..inference.transport import ConnectionLost, ErrorReply, NotConnected
 from ..inference.workers import FailureStreak, work_through
 from .budget import BudgetReached, Reservation
 from .failures import Failure, Label
@@ -19,8 +18,8 @@ REJECTIONS_BEFORE_FIRST_REPLY = 20
 
 
 def label_online(job: Job, endpoint: Endpoint, concurrency: int) -> None:
-    labeller = _Labeller(job, ChatClient(endpoint))
-    work_through(labeller.client, job.pending().rows, labeller.label, concurrency)
+    labeller = _Labeller(job, ChatClient(endpoint, concurrency))
+    work_through(labeller.client, job.pending().rows, labeller.label)
     labeller.finish()
 
 
@@ -89,9 +88,8 @@ class _Labeller:
         self._in_flight += 1
         try:
             yield
-        except openai.APIError as error:
-            unbilled = not isinstance(error, openai.APIConnectionError) or never_arrived(error)
-            store.write(charges=[budget.settle(reservation, 0 if unbilled else None)])
+        except (ErrorReply, NotConnected, ConnectionLost) as error:
+            store.write(charges=[budget.settle(reservation, None if isinstance(error, ConnectionLost) else 0)])
             raise
         finally:
             self._in_flight -= 1

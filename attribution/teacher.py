@@ -13,7 +13,7 @@ from ..core.layout import Layout
 from ..core.records import Cause, Message
 from ..core.settings import ImageFit
 from ..data.images import prepared_size
-from ..inference.chat import ChatReply, Json, Usage, user_content
+from ..inference.chat import ChatReply, Json, Usage, image_part, user_content
 from ..inference.endpoints import Endpoint, openai_endpoint, server_endpoint
 from ..models.catalog import ALIASES, ModelSpec, resolve_model
 from ..prompts.templates import builtin_template, read_template_file, render
@@ -57,9 +57,10 @@ class Teacher:
         return Message(render(self.prompt, record=case_record(failure)), failure.question.pictures)
 
     def request(self, failure: Failure, fit: ImageFit) -> Json:
+        content = user_content(self.message(failure), lambda picture: image_part(picture, fit, detail="high"))
         return {
             "model": self.model,
-            "messages": [{"role": "user", "content": user_content(self.message(failure), fit, detail="high")}],
+            "messages": [{"role": "user", "content": content}],
             "max_completion_tokens": self.reply_tokens,
             **self._optional_parameters(),
         }

@@ -2,9 +2,9 @@
 
     python benchmarks/served_mining.py SCRATCH_FOLDER [--rows 10000 100000]
 
-Each row has a 47 KB image. `mine` reads it from disk, and grades and stores each reply; the bare loop sends one
-payload, encoded beforehand, and keeps nothing. Rates are counted at the server, from first request to last.
-Memory is the peak of a `mine` on rows already ingested.
+Each row has a 47 KB image, shared by `--rows-per-image` rows. `mine` reads it from disk, and grades and stores each
+reply; the bare loop sends one payload, encoded beforehand, and keeps nothing. Rates are counted at the server, from
+first request to last. Memory is the peak of a `mine` on rows already ingested.
 """
 
 import argparse
@@ -92,11 +92,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--rows-per-image", type=int, default=8)
     parser.add_argument("--latency", type=float, default=0.2)
     options = parser.parse_args()
 
     options.scratch.mkdir(parents=True, exist_ok=True)
-    for number in range(200):
+    for number in range(max(options.rows) // options.rows_per_image + 1):
         Image.frombytes("RGB", (140, 112), random.Random(number).randbytes(47_040)).save(
             options.scratch / f"{number}.png"
         )
@@ -106,7 +107,10 @@ def main():
     data, workspace = options.scratch / "rows.jsonl", options.scratch / "workspace"
     mine = ("mine", "-w", workspace, "--model", "qwen2.5-vl-7b", "--rollouts", 0, "--concurrency", CONCURRENCY)
     for rows in options.rows:
-        records = ({"question": f"What is total {n}?", "answer": n % 9, "image": f"{n % 200}.png"} for n in range(rows))
+        records = (
+            {"question": f"What is total {n}?", "answer": n % 9, "image": f"{n // options.rows_per_image}.png"}
+            for n in range(rows)
+        )
         data.write_text("".join(json.dumps(record) + "\n" for record in records))
         shutil.rmtree(workspace, ignore_errors=True)
         peak_megabytes("ingest", "-w", workspace, "--data", data)

@@ -16,6 +16,8 @@ class Environment(BaseSettings):
     dtype: Literal["float32", "bfloat16"] | None = Field(default=None, alias="GPRO_DTYPE")
     server_api_key: SecretStr | None = Field(default=None, alias="GPRO_SERVER_API_KEY")
     openai_api_key: SecretStr | None = Field(default=None, alias="OPENAI_API_KEY")
+    openai_organization: str | None = Field(default=None, alias="OPENAI_ORG_ID")
+    openai_project: str | None = Field(default=None, alias="OPENAI_PROJECT_ID")
     openai_base_url: str = Field(default="https://api.openai.com/v1", alias="OPENAI_BASE_URL")
 
 

@@ -1,28 +1,27 @@
 """The parts of the chat-completions protocol that are used: messages in, choices out."""
 
 import base64
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, Field, field_validator
 
-from ..core.records import Message
+from ..core.records import Message, Picture
 from ..core.settings import ImageFit
 from ..data.images import image_to_send
 
 Json = dict[str, Any]
 
 
-def user_content(message: Message, fit: ImageFit, detail: str | None = None) -> list[Json]:
-    """Images are resized here: servers ignore or refuse a pixel budget that comes with a request."""
-    content: list[Json] = []
-    for part in message.parts():
-        if isinstance(part, str):
-            content.append({"type": "text", "text": part})
-            continue
-        media_type, encoded = image_to_send(part, fit)
-        url = f"data:{media_type};base64,{base64.b64encode(encoded).decode()}"
-        content.append({"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})})
-    return content
+def image_part(picture: Picture, fit: ImageFit, detail: str | None = None) -> Json:
+    """Resized here: servers ignore or refuse a pixel budget that comes with a request."""
+    media_type, encoded = image_to_send(picture, fit)
+    url = f"data:{media_type};base64,{base64.b64encode(encoded).decode()}"
+    return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
+
+
+def user_content(message: Message, image: Callable[[Picture], Json]) -> list[Json]:
+    return [{"type": "text", "text": part} if isinstance(part, str) else image(part) for part in message.parts()]
 
 
 class ChoiceMessage(BaseModel):

@@ -8,17 +8,19 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
-import httpx2
-import openai
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
-from ..core.errors import GproError, RowError, first_line
+from ..core.errors import GproError, RowError
 from .chat import ChatReply, Json
 from .endpoints import Endpoint, host_of
+from .transport import ConnectionLost, ErrorReply, NotConnected, Transport
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +36,10 @@ OUT_OF_MONEY = {
     "organization_usage_limit_exceeded",
 }
 _REFUSAL = re.compile(
-    r"(?i)unsupported|not supported|not support|unexpected|unknown|unrecogni[sz]ed|not permitted|must be (?:1|one)\b"
+    r"(?i)unsupported|not support|unexpected|unknown|unrecogni[sz]ed|not permitted|must be (?:1|one)\b"
     r"|only (?:one|1|n ?= ?1)\b|cannot be greater|invalid value"
 )
+_LONGEST_RETRY_AFTER = 3600.0
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class _TryAgain(Exception):
 
 @dataclass
 class _Server:
-    api: openai.AsyncOpenAI
+    transport: Transport
     host: str
     busy: int = 0
     failures: int = 0
@@ -81,34 +84,23 @@ class _Server:
 
 
 class ChatClient:
-    """Sends each request to the least busy server that is up. Use it as an async context manager."""
+    """Keeps at most `concurrency` requests in flight, each at the least busy server that is up."""
 
-    def __init__(self, endpoint: Endpoint, patience: Patience | None = None) -> None:
-        self._endpoint, self._patience = endpoint, patience or Patience()
-        self._servers = [_Server(self._api(url), host_of(url)) for url in endpoint.urls]
-        self._last_reply: float | None = None
-        self._started = time.monotonic()
+    def __init__(self, endpoint: Endpoint, concurrency: int) -> None:
+        self._endpoint, self._patience = endpoint, Patience()
+        self.concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
+        timeout = self._patience.timeout_seconds
+        self._servers = [_Server(Transport(url, endpoint, timeout), host_of(url)) for url in endpoint.urls]
+        self._ever_connected = False
+        self._last_reply = time.monotonic()
         self.stopping = False
-
-    def _api(self, url: str) -> openai.AsyncOpenAI:
-        # Given no key, the SDK would take OPENAI_API_KEY; it also adds the account's ids from the environment.
-        private = (
-            {} if self._endpoint.is_openai else dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
-        )
-        return openai.AsyncOpenAI(
-            base_url=url,
-            api_key=self._endpoint.key or "none",
-            default_headers=private,  # type: ignore[arg-type]
-            max_retries=0,
-            timeout=openai.Timeout(self._patience.timeout_seconds, connect=10),
-        )
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         for server in self._servers:
-            await server.api.close()
+            await server.transport.close()
 
     async def complete(self, body: Json, optional: Mapping[str, Json], meter: Meter | None = None) -> ChatReply:
         """Raises Rejected or GaveUp for this request alone, and GproError when no request can succeed.
@@ -123,10 +115,8 @@ class ChatClient:
                     sent |= replacement
             try:
                 async with meter() if meter else nullcontext():
-                    # Raw, because the SDK's typed call walks every nested value, which costs more than the request.
-                    content = await server.api.post("/chat/completions", body=sent, cast_to=bytes)
-                    return ChatReply.model_validate(json.loads(content))
-            except openai.APIStatusError as error:
+                    return _parsed(await server.transport.chat(sent))
+            except ErrorReply as error:
                 if refused := _refused_parameters(error, sent.keys() & optional.keys()):
                     server.refused |= refused
                     raise _TryAgain("a parameter was refused", counts=False) from None
@@ -134,9 +124,15 @@ class ChatClient:
 
         return await self._with_retries(post)
 
-    async def call(self, request: Callable[[openai.AsyncOpenAI], Awaitable[T]]) -> T:
+    async def call(self, request: Callable[["AsyncOpenAI"], Awaitable[T]]) -> T:
         """Any other call of the API, under the same retries."""
-        return await self._with_retries(lambda server: request(server.api))
+        return await self._with_retries(lambda server: server.transport.sdk(request))
+
+    async def sleep(self, seconds: float) -> None:
+        """In short naps, so that a long pause does not hold up stopping."""
+        until = time.monotonic() + seconds
+        while not self.stopping and (left := until - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, 0.2))
 
     async def _with_retries(self, request: Callable[[_Server], Awaitable[T]]) -> T:
         strikes = 0
@@ -162,12 +158,6 @@ class ChatClient:
     def _delay(self, failures: int) -> float:
         return float(min(self._patience.longest_delay, self._patience.first_delay * 2 ** min(failures - 1, 20)))
 
-    async def sleep(self, seconds: float) -> None:
-        """In short naps, so that a long pause does not hold up stopping."""
-        until = time.monotonic() + seconds
-        while not self.stopping and (left := until - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, 0.2))
-
     async def _free_server(self) -> _Server:
         while not self.stopping:
             now = time.monotonic()
@@ -177,79 +167,77 @@ class ChatClient:
         raise Stopping
 
     async def _attempt(self, request: Callable[[_Server], Awaitable[T]]) -> T:
-        server = await self._free_server()
-        server.busy += 1
-        try:
-            reply = await request(server)
-        except openai.APIStatusError as error:
-            raise self._meaning_of(error, server) from None
-        except openai.APIConnectionError as error:
-            is_down = never_arrived(error)
-            why = self._endpoint.redact(first_line(error.__cause__ or error))
-            raise self._trouble(server, why, counts=not is_down, rest=None if is_down else 0) from None
-        except ValueError:
-            raise self._trouble(server, "its reply is not in the API's format", counts=True, rest=0) from None
-        finally:
-            server.busy -= 1
-        server.failures, self._last_reply = 0, time.monotonic()
+        async with self._slots:
+            server = await self._free_server()
+            server.busy += 1
+            try:
+                reply = await request(server)
+            except NotConnected as error:
+                raise self._trouble(server, str(error), counts=False, rest=None) from None
+            except ConnectionLost as error:
+                self._ever_connected = True
+                raise self._trouble(server, str(error), counts=True, rest=self._rest_if_others_can_work()) from None
+            except ErrorReply as error:
+                self._ever_connected = True
+                raise self._meaning_of(error, server) from None
+            finally:
+                server.busy -= 1
+        server.failures, self._last_reply, self._ever_connected = 0, time.monotonic(), True
         return reply
 
-    def _meaning_of(self, error: openai.APIStatusError, server: _Server) -> Exception:
-        status, body = error.status_code, error.body
-        said = body.get("message") or body.get("detail") or body if isinstance(body, dict) else body
-        said = " ".join(self._endpoint.redact(str(said)).split())[:300]
-        if status == 402 or OUT_OF_MONEY & {error.code, error.type}:
+    def _rest_if_others_can_work(self) -> float | None:
+        """A broken server fails fast, so it would always be the least busy and draw every retry."""
+        return None if len(self._servers) > 1 else 0
+
+    def _meaning_of(self, error: ErrorReply, server: _Server) -> Exception:
+        status, said = error.status, self._endpoint.redact(str(error))[:300]
+        if status == 402 or OUT_OF_MONEY & error.codes:
             return GproError(f"The account at {server.host} is out of quota. Add credit, then run the command again.")
         if status in (401, 403):
             return GproError(f"{server.host} refused the key (HTTP {status}). Check {self._endpoint.key_variable}.")
-        if status in (404, 405) or error.code == "model_not_found":
-            return NoSuchModel(f"{server.host} has no such model or path. Check the model's name and the URL ({said})")
+        if status < 400 or status in (404, 405) or "model_not_found" in error.codes:
+            return NoSuchModel(f"{server.host} has no such model or path. Check the name and the URL ({status} {said})")
         if status in (429, 502, 503):
             return self._trouble(server, f"HTTP {status}: {said}", counts=status != 429, rest=_retry_after(error))
         if status >= 500 or status in (408, 409):
-            return self._trouble(server, f"HTTP {status}: {said}", counts=True, rest=0)
+            return self._trouble(server, f"HTTP {status}: {said}", counts=True, rest=self._rest_if_others_can_work())
         self._last_reply = time.monotonic()
         return Rejected("rejected request", said)
 
     def _trouble(self, server: _Server, why: str, *, counts: bool, rest: float | None) -> Exception:
         """Rest the server for all workers: for `rest` seconds, or if that is None, longer at each failure."""
-        now = time.monotonic()
+        now, why = time.monotonic(), self._endpoint.redact(why)
         if server.resting_until <= now:  # Requests that fail together are one failure.
             server.failures += 1
-            if rest is None and server.failures == 1:
+            if rest is None and server.failures == 1 and (self._ever_connected or len(self._servers) > 1):
                 log.info("%s is not taking requests (%s). It will be tried again.", server.host, why)
-        if rest is None:
-            rest = self._delay(server.failures) if server.resting_until <= now else 0
-        server.resting_until = max(server.resting_until, now + rest)
+            rest = self._delay(server.failures) if rest is None else rest
+        server.resting_until = max(server.resting_until, now + (rest or 0))
 
-        never_reached = self._last_reply is None and not why.startswith("HTTP") and not counts
-        silent_for = now - (self._last_reply or self._started)
-        if (never_reached and all(each.failures >= 3 for each in self._servers)) or (
-            silent_for > self._patience.outage_seconds and server.failures >= self._patience.attempts
-        ):
+        is_silent = now - self._last_reply > self._patience.outage_seconds
+        if (is_silent or not self._ever_connected) and all(each.failures >= 3 for each in self._servers):
             return GproError(f"No answer from {self._endpoint.hosts}. Check that it is up, then run again ({why})")
         return _TryAgain(why, counts=counts)
 
 
-def never_arrived(error: openai.APIConnectionError) -> bool:
-    """No connection was made, as opposed to one that broke with the request perhaps received."""
-    return isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+def _parsed(content: bytes) -> ChatReply:
+    try:
+        return ChatReply.model_validate(json.loads(content))
+    except ValueError:
+        raise ConnectionLost("its reply is not a chat completion") from None
 
 
-def _refused_parameters(error: openai.APIStatusError, sent: set[str]) -> set[str]:
+def _refused_parameters(error: ErrorReply, sent: set[str]) -> set[str]:
     """Those that the error is about. A context overflow also mentions max_tokens, but does not refuse it."""
-    said = str(error.body).replace("json_schema", "response_format").replace("n_cmpl", "n")
-    if error.status_code not in (400, 422, 500, 501) or not _REFUSAL.search(said):
+    said = f"{error} {error.parameter}".replace("json_schema", "response_format").replace("n_cmpl", "n")
+    if error.status not in (400, 422, 500, 501) or not _REFUSAL.search(said):
         return set()
     return {name for name in sent if re.search(rf"(?<![\w\\]){name}\b", said)}
 
 
-def _retry_after(error: openai.APIStatusError) -> float | None:
-    headers = error.response.headers
+def _retry_after(error: ErrorReply) -> float | None:
     for name, scale in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        try:
-            return min(float(headers[name]) * scale, 3600)
-        except (KeyError, ValueError):
-            continue
-    date = email.utils.parsedate_tz(headers.get("retry-after", ""))
-    return None if date is None else min(email.utils.mktime_tz(date) - time.time(), 3600)
+        with suppress(KeyError, ValueError):
+            return min(float(error.headers[name]) * scale, _LONGEST_RETRY_AFTER)
+    date = email.utils.parsedate_tz(error.headers.get("retry-after", ""))
+    return None if date is None else min(email.utils.mktime_tz(date) - time.time(), _LONGEST_RETRY_AFTER)

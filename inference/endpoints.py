@@ -16,6 +16,7 @@ class Endpoint:
     urls: tuple[str, ...]
     key: str | None = field(repr=False)
     is_openai: bool
+    account: dict[str, str] = field(default_factory=dict)  # Headers that say whom OpenAI should bill.
 
     @property
     def key_variable(self) -> str:
@@ -27,7 +28,7 @@ class Endpoint:
 
     @property
     def is_on_this_machine(self) -> bool:
-        return all(_is_loopback(urlsplit(url).hostname or "") for url in self.urls)
+        return all(is_loopback(urlsplit(url).hostname or "") for url in self.urls)
 
     def redact(self, text: str) -> str:
         """Servers sometimes quote the key in an error."""
@@ -38,7 +39,7 @@ def host_of(url: str) -> str:
     return urlsplit(url).netloc
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -66,7 +67,13 @@ def server_endpoint(urls: Sequence[str]) -> Endpoint:
 def openai_endpoint() -> Endpoint:
     environment = read_environment()
     key = environment.openai_api_key
-    return Endpoint((_base_url(environment.openai_base_url),), key.get_secret_value().strip() if key else None, True)
+    ids = {"OpenAI-Organization": environment.openai_organization, "OpenAI-Project": environment.openai_project}
+    return Endpoint(
+        (_base_url(environment.openai_base_url),),
+        key.get_secret_value().strip() if key else None,
+        is_openai=True,
+        account={header: value for header, value in ids.items() if value},
+    )
 
 
 def require_key(endpoint: Endpoint) -> None:

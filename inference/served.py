@@ -4,13 +4,14 @@ import asyncio
 import json
 import logging
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from ..core.errors import RowError
-from ..core.records import Reply
+from ..core.records import Picture, Reply
 from ..models.catalog import ModelSpec
 from ..prompts.templates import student_message
 from ..store.runs import Run
-from .chat import ChatReply, Choice, Json, user_content
+from .chat import ChatReply, Choice, Json, image_part, user_content
 from .client import ChatClient, NoSuchModel
 from .endpoints import Endpoint
 from .tasks import GREEDY, Attempt, Deliver, Skip, Task, attempt_seed
@@ -27,12 +28,18 @@ class ServedBackend:
 
     def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None:
         log.info("Asking %s, %d requests at a time.", self._endpoint.hosts, self._concurrency)
-        client, streak = ChatClient(self._endpoint), FailureStreak()
+        self._grading_turn = asyncio.Lock()
+        client, streak = ChatClient(self._endpoint, self._concurrency), FailureStreak()
+
+        @lru_cache(maxsize=16)  # Rows about one image come together.
+        def encoded(picture: Picture) -> asyncio.Future[Json]:
+            return asyncio.get_running_loop().run_in_executor(None, image_part, picture, run.ask.image_fit)
 
         async def answer(task: Task) -> None:
             try:
                 message = student_message(run.ask.prompt, task.question)
-                content = await asyncio.to_thread(user_content, message, run.ask.image_fit)
+                images = {picture: await encoded(picture) for picture in message.pictures}
+                content = user_content(message, images.__getitem__)
                 failed = task.greedy_failed_before
                 if not failed:
                     (attempt,) = await self._ask(client, run, task, content, [GREEDY])
@@ -50,7 +57,7 @@ class ServedBackend:
                 deliver([], 1)
                 streak.clear()
 
-        work_through(client, tasks, answer, self._concurrency)
+        work_through(client, tasks, answer)
         streak.check_none_gave_up()
 
     async def _ask(
@@ -82,6 +89,9 @@ class ServedBackend:
                 raise
             self._name = self._other_name
             return await self._ask(client, run, task, content, rollouts)
+        # Replies come in bursts. Grading one at each turn of the loop lets freed slots be refilled first.
+        async with self._grading_turn:
+            await asyncio.sleep(0)
         return [
             Attempt.graded(task.question, rollout, _reply_of(choice, reply))
             for rollout, choice in zip(rollouts, reply.choices, strict=False)

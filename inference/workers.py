@@ -13,9 +13,7 @@ from .client import ChatClient, GaveUp, Rejected, Stopping
 T = TypeVar("T")
 
 
-def work_through(
-    client: ChatClient, items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int
-) -> None:
+def work_through(client: ChatClient, items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
     """Do `work` on each item. After an error or a signal, requests in flight finish first: they are paid for."""
     remaining = iter(items)
     errors: list[Exception] = []
@@ -31,7 +29,8 @@ def work_through(
 
     async def run_workers() -> None:
         async with client:
-            await asyncio.gather(*(worker() for _ in range(concurrency)))
+            # More workers than slots, so that a request is always ready when a slot comes free.
+            await asyncio.gather(*(worker() for _ in range(2 * client.concurrency - 1)))
 
     # On a thread of its own, since a notebook already runs a loop on this one.
     loop = asyncio.new_event_loop()

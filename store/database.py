@@ -120,7 +120,7 @@ class Store:
             file = stack.enter_context(tempfile.TemporaryFile(dir=self.layout.root))
             count = 0
             with self.open() as database:
-                batches = database.sql(query, params=parameters or None).to_arrow_reader(1024)
+                batches = database.sql(query, params=parameters or None).to_arrow_reader(128)
                 with pa.ipc.new_stream(file, batches.schema) as writer:
                     for batch in batches:
                         writer.write_batch(batch)

@@ -242,3 +242,12 @@ def test_a_real_transformers_server_with_smolvlm(tmp_path, query, monkeypatch):
             process.kill()
     assert query("SELECT correct FROM attempts JOIN samples USING (sample_id) WHERE answer != '77'") == [(True,)]
     assert query("SELECT count(*), count(DISTINCT response) > 1 FROM attempts WHERE rollout > 0") == [(3, True)]
+
+
+def test_a_server_that_only_fails_does_not_use_up_a_rows_attempts(data, serve):
+    def slow(request):
+        time.sleep(0.05)
+        return says_one(request)
+
+    servers = [serve(lambda request: failure(500)).url, serve(slow).url]
+    assert gpro_data.mine("other", data, servers=servers, concurrency=4, rollouts=0).run.answered == 12

@@ -1,0 +1,110 @@
+"""One request to one server, and the three ways that it can fail.
+
+Chat requests go by aiohttp: the OpenAI SDK's own stack takes several times the CPU, which caps a process near
+250 requests a second. The Batch API's few calls go by the SDK.
+"""
+
+import json
+import urllib.request
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import httpx2
+from pydantic_core import to_json
+
+from ..core.errors import first_line
+from .chat import Json
+from .endpoints import Endpoint, is_loopback
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 10
+
+
+class NotConnected(Exception):
+    """The request never left."""
+
+
+class ConnectionLost(Exception):
+    """The request may have been received, and billed."""
+
+
+class ErrorReply(Exception):
+    def __init__(self, status: int, content: bytes, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
+        body: Any = content.decode(errors="replace")
+        with suppress(ValueError):
+            body = json.loads(body)
+        # OpenAI nests the error; vLLM has not always; FastAPI servers call it `detail`.
+        error = body.get("error", body) if isinstance(body, dict) else body
+        fields = error if isinstance(error, dict) else {}
+        self.codes = {str(fields.get("code")), str(fields.get("type"))}
+        self.parameter = str(fields.get("param") or "")
+        super().__init__(" ".join(str(fields.get("message") or fields.get("detail") or error).split()))
+
+
+class Transport:
+    """Opens its connections on first use, inside the running loop. It never retries."""
+
+    def __init__(self, url: str, endpoint: Endpoint, timeout: float) -> None:
+        self._url, self._endpoint, self._timeout = url, endpoint, timeout
+        self._session: aiohttp.ClientSession | None = None
+        self._sdk: AsyncOpenAI | None = None
+
+    async def chat(self, body: Json) -> bytes:
+        self._session = self._session or self._new_session()
+        try:
+            # A redirect would carry the images to a host that the user never named.
+            async with self._session.post("chat/completions", data=to_json(body), allow_redirects=False) as response:
+                content = await response.read()
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise NotConnected(first_line(error)) from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ConnectionLost(first_line(error)) from None
+        if response.status != 200:
+            raise ErrorReply(response.status, content, response.headers)
+        return content
+
+    async def sdk(self, request: Callable[["AsyncOpenAI"], Awaitable[T]]) -> T:
+        import openai
+
+        # Left to itself, the SDK would add the OpenAI account's key and ids from the environment.
+        account = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit) | self._endpoint.account
+        self._sdk = self._sdk or openai.AsyncOpenAI(
+            base_url=self._url,
+            api_key=self._endpoint.key or "none",
+            default_headers=account,  # type: ignore[arg-type]
+            max_retries=0,
+            timeout=openai.Timeout(self._timeout, connect=CONNECT_SECONDS),
+        )
+        try:
+            return await request(self._sdk)
+        except openai.APIStatusError as error:
+            raise ErrorReply(error.status_code, error.response.content, error.response.headers) from None
+        except openai.APIConnectionError as error:
+            never_left = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+            raise (NotConnected if never_left else ConnectionLost)(first_line(error.__cause__ or error)) from None
+
+    async def close(self) -> None:
+        for client in (self._session, self._sdk):
+            if client is not None:
+                await client.close()
+
+    def _new_session(self) -> aiohttp.ClientSession:
+        url, key = urlsplit(self._url), self._endpoint.key
+        is_direct = is_loopback(url.hostname or "") or urllib.request.proxy_bypass(url.netloc)
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        return aiohttp.ClientSession(
+            f"{self._url}/",
+            headers=headers | self._endpoint.account,
+            proxy=None if is_direct else urllib.request.getproxies().get(url.scheme),
+            # Servers drop an idle connection after 5 s, and a request sent just then would be lost.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=httpx2.create_ssl_context()),
+            timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=CONNECT_SECONDS),
+        )
