@@ -4,7 +4,7 @@
 
 Each row has a 47 KB image, shared by `--rows-per-image` rows. `mine` reads it from disk, and grades and stores each
 reply; the bare loop sends one payload, encoded beforehand, and keeps nothing. Rates are counted at the server, from
-first request to last. Memory is the peak of a `mine` on rows already ingested.
+first request to last. Memory is that of a `mine` on rows already ingested.
 """
 
 import argparse
@@ -16,12 +16,14 @@ import os
 import random
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import openai
+import psutil
 from PIL import Image
 
 CONCURRENCY = 64
@@ -80,12 +82,16 @@ async def bare_loop(url, image):
         await asyncio.gather(*(worker() for _ in range(CONCURRENCY)))
 
 
-def peak_megabytes(*arguments):
+def megabytes_used(*arguments):
+    """Resident memory of one command: its peak, and its median over the last quarter of the run."""
     process = subprocess.Popen([sys.executable, "-m", "gpro_data", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    watched, samples = psutil.Process(process.pid), []
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        samples.append(watched.memory_info().rss / 1e6)
+        time.sleep(0.25)
+    if ended[1]:
         sys.exit("The command failed.")
-    return usage.ru_maxrss / 1000
+    return ended[2].ru_maxrss / 1000, statistics.median(samples[-(len(samples) // 4 + 1) :])
 
 
 def main():
@@ -113,9 +119,12 @@ def main():
         )
         data.write_text("".join(json.dumps(record) + "\n" for record in records))
         shutil.rmtree(workspace, ignore_errors=True)
-        peak_megabytes("ingest", "-w", workspace, "--data", data)
-        peak, rate = rate_of(lambda url: peak_megabytes(*mine, "--server", url), options.latency)
-        print(f"mine, {rows:,} rows: {rate:.0f} requests/s, peak memory {peak:.0f} MB", flush=True)
+        megabytes_used("ingest", "-w", workspace, "--data", data)
+        (peak, late), rate = rate_of(lambda url: megabytes_used(*mine, "--server", url), options.latency)
+        print(
+            f"mine, {rows:,} rows: {rate:.0f} requests/s, {late:.0f} MB late in the run, {peak:.0f} MB at peak",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
