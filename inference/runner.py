@@ -27,7 +27,8 @@ def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], p
                 ask_errors=[_error_row(run_id, result) for result in results if isinstance(result, Skip)],
             )
         greedy.update(attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY)
-        progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
+        if finished:
+            progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
 
     with store.draining(), progress:
         backend.work(run, tasks, deliver)
