@@ -28,7 +28,6 @@ class ServedBackend:
 
     def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None:
         log.info("Asking %s, %d requests at a time.", self._endpoint.hosts, self._concurrency)
-        self._grading_turn = asyncio.Lock()
         client, streak = ChatClient(self._endpoint, self._concurrency), FailureStreak()
 
         @lru_cache(maxsize=16)  # Rows about one image come together.
@@ -89,9 +88,7 @@ class ServedBackend:
                 raise
             self._name = self._other_name
             return await self._ask(client, run, task, content, rollouts)
-        # Replies come in bursts. Grading one at each turn of the loop lets freed slots be refilled first.
-        async with self._grading_turn:
-            await asyncio.sleep(0)
+        # Nothing is awaited between here and storing, so a kill repeats only requests that hold a slot.
         return [
             Attempt.graded(task.question, rollout, _reply_of(choice, reply))
             for rollout, choice in zip(rollouts, reply.choices, strict=False)
