@@ -8,7 +8,7 @@ from ..core.records import Picture, Question
 from ..core.settings import ImageFit
 from ..data.images import image_to_send
 from ..inference.backends import Engine
-from ..inference.tasks import Attempt, Skip, Task
+from ..inference.tasks import Answer, Skip, Task
 from ..store.runs import Purpose, Run
 from .failures import Failure, Label
 from .jobs import Job
@@ -29,7 +29,7 @@ def label_locally(job: Job, engine: Engine) -> None:
             waiting[question] = failure
             yield Task(question)
 
-    def deliver(results: Sequence[Attempt | Skip], _: int) -> None:
+    def deliver(results: Sequence[Answer | Skip], _: int) -> None:
         labels = []
         for result in results:
             failure = waiting.pop(result.question)

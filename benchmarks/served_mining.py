@@ -27,7 +27,7 @@ import psutil
 from PIL import Image
 
 CONCURRENCY = 64
-BARE_REQUESTS = 5000
+BARE_REQUESTS = 10_000
 ANSWER = "First I read the values from the chart, then I add them up. " * 10 + "So the total is \\boxed{7}."
 REPLY = json.dumps(
     {"choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": ANSWER}}]}

@@ -56,6 +56,9 @@ class Layout:
     def teachers_file(self) -> Path:
         return self.root / "teachers.toml"
 
+    def run_lock(self, run_id: str) -> Path:
+        return self.root / f"run-{run_id}.lock"
+
     @property
     def curricula(self) -> Shelf:
         return Shelf(self.root / "curricula")

@@ -110,7 +110,7 @@ def mine(
         raise GproError("Every row is held out or rejected, so there is nothing to mine. Give --data other rows.")
 
     backend = cache(engine.start)
-    with claim(layout.root / f"run-{run.run_id}.lock", f"Mining {run.model} in this way"):
+    with claim(layout.run_lock(run.run_id), f"Mining {run.model} in this way"):
         # Rows that differ only in their gold are asked once. Grading the rest may turn up more failures.
         while (pending := store.snapshot(_PENDING, selection | {"run_id": run.run_id, "rollouts": rollouts})).count:
             log.info("%s of %s rows to mine with %s.", f"{pending.count:,}", f"{chosen:,}", run.model)

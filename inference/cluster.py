@@ -16,7 +16,7 @@ from ..core.iterables import batched
 from ..core.records import Picture, Question
 from ..models.catalog import ModelSpec
 from ..store.runs import Run
-from .tasks import Attempt, Deliver, Skip, Task
+from .tasks import Answer, Deliver, Skip, Task
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ class _Worker:
 
         self._backend = LocalBackend(self._spec)
 
-    def answer(self, run: Run, tasks: Sequence[Task]) -> list[Attempt | Skip]:
-        results: list[Attempt | Skip] = []
+    def answer(self, run: Run, tasks: Sequence[Task]) -> list[Answer | Skip]:
+        results: list[Answer | Skip] = []
         self._backend.work(run, tasks, lambda delivered, _: results.extend(delivered))
         return [replace(result, question=_without_pixels(result.question)) for result in results]
 

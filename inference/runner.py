@@ -11,34 +11,59 @@ from ..core.records import Question, Reply
 from ..store.database import Store, fetch_rows
 from ..store.runs import Run, save_run
 from ..store.spool import Row
-from .tasks import GREEDY, Attempt, Backend, Skip, Task
+from .tasks import GREEDY, Answer, Attempt, Backend, Skip, Task
+
+
+class _Recorder:
+    """Stores replies at once. A grade that comes after its reply waits for the next write: if a kill loses it,
+    `regrade` makes it again."""
+
+    def __init__(self, store: Store, run: Run, progress: Progress) -> None:
+        self._store, self._run_id, self._progress = store, run.run_id, progress
+        self._ungraded: set[tuple[str, int]] = set()
+        self._grades: list[Row] = []
+        self._greedy: Counter[bool] = Counter()
+
+    def deliver(self, results: Sequence[Answer | Skip], finished: int) -> None:
+        responses, errors = [], []
+        for result in results:
+            if isinstance(result, Skip):
+                errors.append(_error_row(self._run_id, result))
+                continue
+            if (key := (result.question.sample_id, result.rollout)) not in self._ungraded:
+                responses.append(_response_row(self._run_id, result))
+            if isinstance(result, Attempt):
+                self._ungraded.discard(key)
+                self._grades.append(result.grade_row(self._run_id, result.question.sample_id))
+                self._greedy[result.grade.correct] += result.rollout == GREEDY
+            else:
+                self._ungraded.add(key)
+        if responses or errors:
+            self.write(responses=responses, ask_errors=errors)
+        if finished:
+            answered = self._greedy.total()
+            self._progress.advance(finished, f"{self._greedy[True] / answered:.0%} right" if answered else "")
+
+    def write(self, **tables: list[Row]) -> None:
+        if tables or self._grades:
+            self._store.write(**tables, grades=self._grades)
+            self._grades = []
 
 
 def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], progress: Progress) -> None:
-    run_id = run.run_id
-    greedy: Counter[bool] = Counter()
-
-    def deliver(results: Sequence[Attempt | Skip], finished: int) -> None:
-        attempts = [result for result in results if isinstance(result, Attempt)]
-        if results:
-            store.write(
-                responses=[_response_row(run_id, attempt) for attempt in attempts],
-                grades=[attempt.grade_row(run_id, attempt.question.sample_id) for attempt in attempts],
-                ask_errors=[_error_row(run_id, result) for result in results if isinstance(result, Skip)],
-            )
-        greedy.update(attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY)
-        if finished:
-            progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
-
+    recorder = _Recorder(store, run, progress)
     with store.draining(), progress:
-        backend.work(run, tasks, deliver)
+        try:
+            backend.work(run, tasks, recorder.deliver)
+        finally:
+            recorder.write()
 
 
 def answer_once(
     store: Store, run: Run, start_backend: Callable[[], Backend], questions: Sequence[Question], label: str
 ) -> list[Attempt | None]:
     """Each question's greedy attempt, or None if it cannot be asked. The model starts only if one is missing."""
-    with claim(store.layout.root / f"run-{run.run_id}.lock", f"{label} {run.model}"):
+    with claim(store.layout.run_lock(run.run_id), f"{label} {run.model}"):
         save_run(store, run)
         distinct = {question.input_id: question for question in questions}
         replies = _stored_replies(store, run, list(distinct))
@@ -69,12 +94,12 @@ def _stored_replies(store: Store, run: Run, input_ids: Sequence[str]) -> dict[st
     }
 
 
-def _response_row(run_id: str, attempt: Attempt) -> Row:
-    reply = attempt.reply
+def _response_row(run_id: str, answer: Answer) -> Row:
+    reply = answer.reply
     return {
         "run_id": run_id,
-        "input_id": attempt.question.input_id,
-        "rollout": attempt.rollout,
+        "input_id": answer.question.input_id,
+        "rollout": answer.rollout,
         "response": reply.text,
         "reasoning": reply.reasoning,
         "finish_reason": reply.finish_reason,

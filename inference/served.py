@@ -14,7 +14,7 @@ from ..store.runs import Run
 from .chat import ChatReply, Choice, Json, image_part, user_content
 from .client import ChatClient, NoSuchModel
 from .endpoints import Endpoint
-from .tasks import GREEDY, Attempt, Deliver, Skip, Task, attempt_seed
+from .tasks import GREEDY, Answer, Attempt, Deliver, Skip, Task, attempt_seed
 from .workers import FailureStreak, work_through
 
 log = logging.getLogger(__name__)
@@ -28,11 +28,21 @@ class ServedBackend:
 
     def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None:
         log.info("Asking %s, %d requests at a time.", self._endpoint.hosts, self._concurrency)
-        client, streak = ChatClient(self._endpoint, self._concurrency), FailureStreak()
+        client, streak, grading = ChatClient(self._endpoint, self._concurrency), FailureStreak(), asyncio.Lock()
 
         @lru_cache(maxsize=16)  # Rows about one image come together.
         def encoded(picture: Picture) -> asyncio.Future[Json]:
             return asyncio.get_running_loop().run_in_executor(None, image_part, picture, run.ask.image_fit)
+
+        async def ask(task: Task, content: list[Json], rollouts: Sequence[int]) -> list[Attempt]:
+            answers = await self._ask(client, run, task, content, rollouts)
+            # Nothing was awaited since the reply came, so a kill repeats only requests that hold a slot.
+            deliver(answers, 0)
+            async with grading:  # One reply a turn of the loop: the requests that take the freed slots go first.
+                await asyncio.sleep(0)
+                attempts = [Attempt.graded(task.question, each.rollout, each.reply) for each in answers]
+            deliver(attempts, 0)
+            return attempts
 
         async def answer(task: Task) -> None:
             try:
@@ -41,14 +51,11 @@ class ServedBackend:
                 content = user_content(message, images.__getitem__)
                 failed = task.greedy_failed_before
                 if not failed:
-                    (attempt,) = await self._ask(client, run, task, content, [GREEDY])
+                    (attempt,) = await ask(task, content, [GREEDY])
                     failed = attempt.failed
-                    deliver([attempt], 0)
                 wanted = list(task.rollouts) if failed else []
                 while wanted:  # A server may ignore n, and send one.
-                    attempts = await self._ask(client, run, task, content, wanted)
-                    deliver(attempts, 0)
-                    wanted = wanted[len(attempts) :]
+                    wanted = wanted[len(await ask(task, content, wanted)) :]
             except RowError as error:
                 deliver([Skip(task.question, error.reason, error.detail)], 1)
                 streak.add(error)
@@ -61,7 +68,7 @@ class ServedBackend:
 
     async def _ask(
         self, client: ChatClient, run: Run, task: Task, content: list[Json], rollouts: Sequence[int]
-    ) -> list[Attempt]:
+    ) -> list[Answer]:
         sampled = rollouts[0] != GREEDY
         # Every setting is sent: left out, each is taken from the checkpoint, and Qwen's are greedy in effect.
         body: Json = {
@@ -88,9 +95,8 @@ class ServedBackend:
                 raise
             self._name = self._other_name
             return await self._ask(client, run, task, content, rollouts)
-        # Nothing is awaited between here and storing, so a kill repeats only requests that hold a slot.
         return [
-            Attempt.graded(task.question, rollout, _reply_of(choice, reply))
+            Answer(task.question, rollout, _reply_of(choice, reply))
             for rollout, choice in zip(rollouts, reply.choices, strict=False)
         ]
 

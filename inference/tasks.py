@@ -23,10 +23,16 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Answer:
+    """A reply delivered ahead of its grade, to get it onto disk sooner. Its `Attempt` follows."""
+
     question: Question
     rollout: int
     reply: Reply
+
+
+@dataclass(frozen=True)
+class Attempt(Answer):
     grade: Grade
 
     @classmethod
@@ -71,7 +77,7 @@ class Skip:
 
 
 # Called with results as soon as they exist, and with how many more tasks to show as done.
-Deliver = Callable[[Sequence[Attempt | Skip], int], None]
+Deliver = Callable[[Sequence[Answer | Skip], int], None]
 
 
 class Backend(Protocol):

@@ -1,6 +1,7 @@
 """Keeping a bounded number of requests in flight."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -39,6 +40,7 @@ def work_through(client: ChatClient, items: Iterable[T], work: Callable[[T], Awa
         stop_requests(on_request=lambda: setattr(client, "stopping", True)) as stop,
         ThreadPoolExecutor(1) as pool,
     ):
+        gc.freeze()  # A full collection would walk every imported module while all requests wait.
         finished = pool.submit(loop.run_until_complete, task)
         try:
             finished.result()
@@ -46,6 +48,7 @@ def work_through(client: ChatClient, items: Iterable[T], work: Callable[[T], Awa
             loop.call_soon_threadsafe(task.cancel)
             pool.shutdown()
             loop.close()
+            gc.unfreeze()
     if errors:
         raise errors[0]
     if stop.is_set():
@@ -55,8 +58,10 @@ def work_through(client: ChatClient, items: Iterable[T], work: Callable[[T], Awa
 class FailureStreak:
     """Tells a bad row from a bad setting or a broken server, which fail row after row."""
 
-    def __init__(self, limit: int = 100) -> None:
-        self._limit, self._length = limit, 0
+    LIMIT = 100
+
+    def __init__(self) -> None:
+        self._length = 0
         self._given_up, self._last_given_up = 0, ""
 
     def clear(self) -> None:
@@ -66,8 +71,8 @@ class FailureStreak:
         if isinstance(error, GaveUp):
             self._given_up, self._last_given_up = self._given_up + 1, str(error)
         self._length += isinstance(error, GaveUp | Rejected)
-        if self._length >= self._limit:
-            raise GproError(f"{self._limit} requests in a row failed. Check the server and the settings ({error})")
+        if self._length >= self.LIMIT:
+            raise GproError(f"{self.LIMIT} requests in a row failed. Check the server and the settings ({error})")
 
     def check_none_gave_up(self) -> None:
         if self._given_up:

@@ -31,12 +31,16 @@ log = logging.getLogger(__name__)
 Parameters = Mapping[str, Any] | Sequence[Any]
 
 WAIT_SECONDS = 600.0
-DRAIN_EVERY_SECONDS = 2.0
+# Whoever reads the database drains first, so this only bounds the spool. Each drain pauses a fast job briefly.
+DRAIN_EVERY_SECONDS = 10.0
 _CONFIG: dict[str, Any] = {
     # Files that DuckDB 2 makes by default cannot be read by DuckDB 1.
     "storage_compatibility_version": "v1.4.0",
     # Past this, DuckDB spills to disk. The memory belongs to the model.
     "memory_limit": "1GB",
+    # Hands a finished step's memory back at once, so that a query's steps do not add up.
+    "allocator_flush_threshold": "1MB",
+    "allocator_bulk_deallocation_flush_threshold": "1MB",
     "threads": min(4, os.cpu_count() or 1),
 }
 
