@@ -14,49 +14,29 @@ from ..store.spool import Row
 from .tasks import GREEDY, Answer, Attempt, Backend, Skip, Task
 
 
-class _Recorder:
-    """Stores replies at once. A grade that comes after its reply waits for the next write: if a kill loses it,
-    `regrade` makes it again."""
-
-    def __init__(self, store: Store, run: Run, progress: Progress) -> None:
-        self._store, self._run_id, self._progress = store, run.run_id, progress
-        self._ungraded: set[tuple[str, int]] = set()
-        self._grades: list[Row] = []
-        self._greedy: Counter[bool] = Counter()
-
-    def deliver(self, results: Sequence[Answer | Skip], finished: int) -> None:
-        responses, errors = [], []
-        for result in results:
-            if isinstance(result, Skip):
-                errors.append(_error_row(self._run_id, result))
-                continue
-            if (key := (result.question.sample_id, result.rollout)) not in self._ungraded:
-                responses.append(_response_row(self._run_id, result))
-            if isinstance(result, Attempt):
-                self._ungraded.discard(key)
-                self._grades.append(result.grade_row(self._run_id, result.question.sample_id))
-                self._greedy[result.grade.correct] += result.rollout == GREEDY
-            else:
-                self._ungraded.add(key)
-        if responses or errors:
-            self.write(responses=responses, ask_errors=errors)
-        if finished:
-            answered = self._greedy.total()
-            self._progress.advance(finished, f"{self._greedy[True] / answered:.0%} right" if answered else "")
-
-    def write(self, **tables: list[Row]) -> None:
-        if tables or self._grades:
-            self._store.write(**tables, grades=self._grades)
-            self._grades = []
-
-
 def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], progress: Progress) -> None:
-    recorder = _Recorder(store, run, progress)
+    run_id = run.run_id
+    greedy: Counter[bool] = Counter()
+    # Stored ahead of their grades. If a kill comes between the two, `regrade` makes the grade.
+    ungraded: set[tuple[str, int]] = set()
+
+    def deliver(results: Sequence[Answer | Skip], finished: int) -> None:
+        answers = {(each.question.input_id, each.rollout): each for each in results if isinstance(each, Answer)}
+        attempts = [result for result in results if isinstance(result, Attempt)]
+        if results:
+            store.write(
+                responses=[_response_row(run_id, answer) for key, answer in answers.items() if key not in ungraded],
+                grades=[attempt.grade_row(run_id, attempt.question.sample_id) for attempt in attempts],
+                ask_errors=[_error_row(run_id, result) for result in results if isinstance(result, Skip)],
+            )
+        ungraded.update(answers)
+        ungraded.difference_update((attempt.question.input_id, attempt.rollout) for attempt in attempts)
+        greedy.update(attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY)
+        if finished:
+            progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
+
     with store.draining(), progress:
-        try:
-            backend.work(run, tasks, recorder.deliver)
-        finally:
-            recorder.write()
+        backend.work(run, tasks, deliver)
 
 
 def answer_once(
