@@ -135,7 +135,15 @@ class ChatClient:
             await asyncio.sleep(min(left, 0.2))
 
     async def _with_retries(self, request: Callable[[_Server], Awaitable[T]]) -> T:
-        strikes = 0
+        try:  # Outside the retry layer, which costs more CPU than sending a request does.
+            return await self._attempt(request)
+        except _TryAgain as error:
+            first_failure, strikes = [error], 0
+
+        async def attempt() -> T:
+            if first_failure:
+                raise first_failure.pop()
+            return await self._attempt(request)
 
         def out_of_attempts(state: RetryCallState) -> bool:
             nonlocal strikes
@@ -151,7 +159,7 @@ class ChatClient:
             reraise=True,
         )
         try:
-            return await retrying(self._attempt, request)
+            return await retrying(attempt)
         except _TryAgain as error:
             raise GaveUp("server error", str(error)) from error
 

@@ -64,6 +64,7 @@ class Store:
             layout.root.mkdir(parents=True, exist_ok=True)
         elif not layout.database.is_file():
             raise GproError(f"{layout.root} holds no workspace yet. Run `gpro-data mine` first, or give --workspace.")
+        layout.spool.mkdir(exist_ok=True)
 
     @contextmanager
     def open(self, *, read_only: bool = False, wait: float = WAIT_SECONDS) -> Iterator[DuckDBPyConnection]:
@@ -162,7 +163,8 @@ class Store:
             while not finished.wait(pause):
                 started = time.monotonic()
                 drain()
-                pause = max(DRAIN_EVERY_SECONDS, 20 * (time.monotonic() - started))
+                # A larger factor could feed on itself: a longer pause leaves more to drain.
+                pause = max(DRAIN_EVERY_SECONDS, 4 * (time.monotonic() - started))
 
         thread = threading.Thread(target=keep_draining, daemon=True)
         thread.start()

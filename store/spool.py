@@ -5,10 +5,11 @@ A result is safe from a crash once it is here. Whoever next opens the database m
 
 import json
 import logging
+import os
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +33,19 @@ KEYS: dict[str, tuple[str, ...]] = {
     "batches": ("tag",),
     "image_files": (),
 }
-_BYTES_PER_TRANSACTION = 32 << 20
+_BYTES_PER_TRANSACTION = 8 << 20
 
 
 def write(folder: Path, tables: Mapping[str, Sequence[Row]]) -> None:
     """Keep rows for several tables; they reach the database together or not at all."""
-    folder.mkdir(exist_ok=True)
-    draft = folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.partial"
+    # Plain strings, since this runs for every reply, and pathlib would take longer than the disk.
+    name = f"{folder}/{time.time_ns():020d}-{os.urandom(4).hex()}"
     try:
-        draft.write_text(json.dumps(tables), encoding="ascii")
-        draft.replace(draft.with_suffix(".json"))
+        with open(f"{name}.partial", "wb") as file:
+            file.write(json.dumps(tables).encode())
+        os.replace(f"{name}.partial", f"{name}.json")
     except OSError:
-        draft.unlink(missing_ok=True)
+        Path(f"{name}.partial").unlink(missing_ok=True)
         raise
 
 
@@ -52,28 +54,31 @@ def is_empty(folder: Path) -> bool:
 
 
 def drain(folder: Path, database: DuckDBPyConnection) -> None:
-    batch: list[Path] = []
-    size = 0
-    for path in sorted(folder.glob("*.json")):
-        batch.append(path)
-        if (size := size + path.stat().st_size) >= _BYTES_PER_TRANSACTION:
-            _move_in(batch, database)
-            batch, size = [], 0
-    if batch:
-        _move_in(batch, database)
-
-
-def _move_in(paths: Sequence[Path], database: DuckDBPyConnection) -> None:
     tables: dict[str, list[Row]] = defaultdict(list)
-    for path in paths:
+    taken: list[str] = []
+    size = 0
+    # As names: a long wait can leave a million files, and paths take ten times the memory.
+    names = sorted(name for name in os.listdir(folder) if name.endswith(".json"))
+    for name in names:
+        with open(path := f"{folder}/{name}", "rb", buffering=0) as file:
+            encoded = file.read()
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(encoded)
         except ValueError:  # Only a power cut leaves this. The rows are missing, so they are done again.
             log.warning("Setting aside %s, which is damaged.", path)
-            path.replace(path.with_suffix(".damaged"))
+            os.replace(path, path.removesuffix(".json") + ".damaged")
             continue
         for table, rows in content.items():
             tables[table] += rows
+        taken.append(path)
+        if (size := size + len(encoded)) >= _BYTES_PER_TRANSACTION:
+            _move_in(tables, taken, database)
+            tables, taken, size = defaultdict(list), [], 0
+    if taken:
+        _move_in(tables, taken, database)
+
+
+def _move_in(tables: dict[str, list[Row]], paths: Sequence[str], database: DuckDBPyConnection) -> None:
     database.begin()
     for table, key in KEYS.items():
         if rows := tables[table]:
@@ -85,4 +90,5 @@ def _move_in(paths: Sequence[Path], database: DuckDBPyConnection) -> None:
             database.unregister("spooled")
     database.commit()
     for path in paths:
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(path)

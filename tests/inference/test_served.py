@@ -180,13 +180,13 @@ def test_other_commands_work_beside_a_run_and_stopping_it_repeats_only_what_was_
 
 
 def test_a_full_disk_stops_the_run_and_loses_only_what_was_in_flight(data, serve, cli, query, monkeypatch):
-    server, real_write = serve(says_one), Path.write_text
+    server = serve(says_one)
 
-    def write_text(path, text, **options):
-        if len(server.requests) >= 5:
-            real_write(path, text[:20], **options)
+    def open_on_a_full_disk(path, mode, **options):
+        if mode == "wb" and len(server.requests) >= 5:
+            Path(path).write_text("{")
             raise OSError(28, "No space left on device")
-        return real_write(path, text, **options)
+        return open(path, mode, **options)  # noqa: PTH123
 
     arguments = (
         "mine",
@@ -202,7 +202,7 @@ def test_a_full_disk_stops_the_run_and_loses_only_what_was_in_flight(data, serve
         0,
     )
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_text", write_text)
+        patch.setattr("gpro_data.store.spool.open", open_on_a_full_disk, raising=False)
         assert "No space left on device" in cli(*arguments).err
     cli(*arguments)
     assert (query("SELECT count(*) FROM attempts"), len(server.requests)) == ([(12,)], 13)
