@@ -16,20 +16,24 @@ if TYPE_CHECKING:
     from .curation.mining import mine as mine
     from .data.charts import write_charts as write_charts
     from .evaluation.held_out import compare_with_base as compare_with_base
+    from .models.assistant import load as load
     from .models.loading import ModelLoader as ModelLoader
     from .reporting.queries import sql as sql
     from .reporting.status import status as status
+    from .training.config import TrainConfig as TrainConfig
     from .training.trainer import train as train
 
 _MODULES = {
     "GproError": "core.errors",
     "ModelLoader": "models.loading",
+    "TrainConfig": "training.config",
     "attribute": "attribution.attribute",
     "audit_teacher": "attribution.audit",
     "build_curriculum": "curation.curriculum",
     "compare_with_base": "evaluation.held_out",
     "download": "curation.download",
     "ingest": "curation.ingest",
+    "load": "models.assistant",
     "mine": "curation.mining",
     "sql": "reporting.queries",
     "status": "reporting.status",

@@ -27,7 +27,7 @@ class Price(StrictModel):
     tokens_per_image: int = 0
     tokens_per_tile: int | None = None
     typical_output_tokens: int = 400
-    parameters: dict[str, Any] = {}  # noqa: RUF012
+    parameters: dict[str, Any] = {}
 
     def image_tokens(self, width: int, height: int) -> int:
         """At detail "high"."""
@@ -51,8 +51,8 @@ class Price(StrictModel):
 
 
 class Catalogue(StrictModel):
-    aliases: dict[str, str] = {}  # noqa: RUF012
-    models: dict[str, Price] = {}  # noqa: RUF012
+    aliases: dict[str, str] = {}
+    models: dict[str, Price] = {}
 
     def price_of(self, model: str) -> Price | None:
         """A dated snapshot costs what its model does."""

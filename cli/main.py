@@ -11,6 +11,7 @@ from typing import NoReturn
 import typer
 
 from ..core.errors import GproError, UsageError
+from ..core.progress import MessageHandler
 from .commands import app
 
 FAILED, WRONG_USAGE = 1, 2
@@ -23,17 +24,10 @@ _QUIET_LIBRARIES = {
 }
 
 
-class _MessageHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from ..core.progress import stderr
-
-        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-
 def run(arguments: Sequence[str]) -> int:
     """Run one command and return its exit code."""
-    logger, handler = logging.getLogger(__name__.partition(".")[0]), _MessageHandler()
-    logger.setLevel(logging.INFO)
+    logger, handler = logging.getLogger(__name__.partition(".")[0]), MessageHandler()
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # One voice for a team.
     logger.addHandler(handler)
     try:
         code = app(list(arguments) or ["--help"], prog_name="gpro-data", standalone_mode=False)

@@ -98,7 +98,12 @@ def show_curriculum(result: "CurriculumResult", workspace: Path | None) -> None:
         ["Kind", "Rows", "Share"],
         ([k, f"{n:,}", f"{n / manifest.rows:.0%}"] for k, n in manifest.kinds.items()),
     )
-    print(f"Wrote {manifest.rows:,} rows ({manifest.distinct_rows:,} distinct) to {short_path(result.folder)}")
+    print(
+        f"Wrote {manifest.rows:,} rows ({manifest.distinct_rows:,} distinct), and {manifest.validation_rows:,} for "
+        f"validation, to {short_path(result.folder)}"
+    )
+    for format in manifest.exports:
+        print(f"For {format}: {short_path(result.folder / 'exports' / format)}")
     print("Next:", command("train", workspace))
 
 
@@ -111,8 +116,17 @@ def show_trained(result: "TrainResult", workspace: Path | None) -> None:
             shares = [fmean(step[f"{route.name.lower()}_share"] for step in logged[-part:]) for route in Route]
             rows.append([name, len(steps), f"{metric} {first:.2f} -> {last:.2f}", _shares(shares)])
     print_table(["Phase", "Steps", "First -> last fifth", "Fast / perception / reasoning"], rows)
+    kept, scores = result.outcome.ppo_step, result.outcome.validation
+    if scores:
+        print(
+            f"Kept the weights after {f'PPO step {kept}' if kept else 'the warm start'}, the best on "
+            f"{scores['rows']:.0f} validation rows: {scores['accuracy']:.1%} right, against "
+            f"{result.validation[0]['accuracy']:.1%} before PPO."
+        )
+        if scores["fast_share"] == 1:
+            print("Every token took the fast path there, so the GPR modules change nothing.")
     print(f"Checkpoint: {short_path(result.checkpoint)}")
-    print("Next:", command(f"mine --model {shlex.quote(short_path(result.checkpoint))}", workspace))
+    print("Next:", command(f"evaluate --model {shlex.quote(short_path(result.checkpoint))}", workspace))
 
 
 def show_comparison(comparison: "Comparison") -> None:

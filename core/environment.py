@@ -14,6 +14,10 @@ class Environment(BaseSettings):
 
     device: str | None = Field(default=None, alias="GPRO_DEVICE", pattern=r"^(cpu|cuda(:\d+)?)$")
     dtype: Literal["float32", "bfloat16"] | None = Field(default=None, alias="GPRO_DTYPE")
+    cuda_graphs: bool = Field(default=True, alias="GPRO_CUDA_GRAPHS")
+    # Set by torchrun, `accelerate launch` and `train` itself, for each process of a training run.
+    rank: int = Field(default=0, alias="RANK", ge=0)
+    world_size: int = Field(default=1, alias="WORLD_SIZE", gt=0)
     server_api_key: SecretStr | None = Field(default=None, alias="GPRO_SERVER_API_KEY")
     openai_api_key: SecretStr | None = Field(default=None, alias="OPENAI_API_KEY")
     openai_organization: str | None = Field(default=None, alias="OPENAI_ORG_ID")

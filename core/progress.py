@@ -1,5 +1,6 @@
 """Progress on stderr, with rate and time left: a live bar on a terminal, a line now and then in a log."""
 
+import logging
 import time
 from datetime import timedelta
 from types import TracebackType
@@ -12,6 +13,11 @@ from rich.progress import Progress as Bar
 LOG_EVERY_SECONDS = 20.0
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class MessageHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 class Progress:

@@ -95,13 +95,19 @@ class Question:
 
 @dataclass(frozen=True)
 class Reply:
-    """One response of a model. `route_counts` sums a GPR model's choices over tokens and layers, by Route."""
+    """One response of a model.
+
+    A GPR model's has `route_counts`, summed over tokens and layers, by Route. It may also have each token's text
+    in `pieces`, and its routes in `routes`: a digit for each GPR layer.
+    """
 
     text: str
     finish_reason: str
     tokens: int | None
     route_counts: tuple[int, ...] | None = None
     reasoning: str | None = None
+    pieces: tuple[str, ...] | None = None
+    routes: tuple[str, ...] | None = None
 
     @property
     def truncated(self) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import polars as pl
 import pyarrow as pa
@@ -14,21 +15,26 @@ from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
 from ..core.records import Kind
 from ..data.benchmarks import Benchmark
-from ..data.curriculum_folder import Decontamination, Manifest
+from ..data.curriculum_folder import Decontamination, Manifest, Order
+from ..data.published import PUBLICATIONS
 from ..inference.regrading import regrade
 from ..store.database import Store, fetch_rows
 from ..store.runs import Run, mined_run
-from ..store.sources import QuestionMaker, read_sources
-from .curriculum_files import Entry, shard_names, write_curriculum
-from .selection import select_rows
+from ..store.sources import QuestionMaker, SourceRecord, read_sources
+from .curriculum_files import Entry, export_names, shard_names, write_curriculum
+from .exports import EXPORTS
+from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, Selection, select_rows
 from .targets import choose_targets, is_bare
 
 log = logging.getLogger(__name__)
 
 # A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer.
 _POOL = """
-SELECT sample_id, coalesce(cause, 'solved') AS kind, pass_rate, teacher, solution AS teacher_solution
-FROM results LEFT JOIN ({labels}) USING (run_id, sample_id) ANTI JOIN conflicts USING (sample_id)
+SELECT
+    sample_id, coalesce(cause, 'solved') AS kind, pass_rate, source, group_id, teacher, teacher_key,
+    solution AS teacher_solution
+FROM results JOIN (SELECT sample_id, group_id FROM sample_index) USING (sample_id)
+LEFT JOIN ({labels}) USING (run_id, sample_id) ANTI JOIN conflicts USING (sample_id)
 WHERE run_id = $run_id AND NOT held_out AND (result = 'solved' OR cause IN ('perception', 'reasoning'))
 """
 
@@ -40,7 +46,7 @@ QUALIFY row_number() OVER (PARTITION BY run_id, sample_id ORDER BY teacher_key !
 
 _CHOSEN = """
 SELECT *
-FROM samples JOIN chosen USING (sample_id)
+FROM samples JOIN chosen USING (sample_id, source, group_id)
 LEFT JOIN (
     SELECT sample_id, list(response) AS right_responses FROM attempts SEMI JOIN chosen USING (sample_id)
     WHERE run_id = $run_id AND correct AND finish_reason = 'stop' GROUP BY ALL
@@ -62,12 +68,17 @@ def build_curriculum(
     model: PathLike | None = None,
     teacher: str | None = None,
     seed: int = 0,
+    order: Order = "shuffled",
+    formats: Sequence[str] = (),
     out: PathLike | None = None,
     workspace: PathLike | None = None,
 ) -> CurriculumResult:
     """Exactly `size` rows for the latest mined model, or for `model`. The same seed gives the same bytes."""
     if size < 1 or seed < 0:
         raise UsageError("--size must be at least 1, and --seed cannot be negative.")
+    formats = sorted({formats} if isinstance(formats, str) else set(formats) - {"gpro"})
+    if order not in get_args(Order) or not EXPORTS.keys() >= set(formats):
+        raise UsageError(f"--order is one of {', '.join(get_args(Order))}, and --format one of {', '.join(EXPORTS)}.")
     store = Store(Layout.at(workspace))
     run = mined_run(store, model)
     regrade(store)
@@ -80,47 +91,74 @@ def build_curriculum(
         raise GproError(
             f"No failure of {run.model} is labelled perception or reasoning{by}. Run `gpro-data attribute` first."
         )
-    selection = select_rows(pool, size, seed)
-    by_id = _entries(store, run, pool.filter(pl.col("sample_id").is_in(selection.sample_ids)).to_arrow())
-    entries = [by_id[sample_id] for sample_id in selection.sample_ids]
-    decontamination = _decontamination(store, {entry.source for entry in entries})
-    notes = selection.notes + [
-        f"{source} was not checked for items of {', '.join(checks.not_checked)}, so it may hold some."
-        for source, checks in decontamination.items()
-        if checks.not_checked
-    ]
-    for note in notes:
+    selection = select_rows(pool, size, seed, order)
+    ids = {"train": selection.sample_ids, "validation": selection.validation_ids}
+    by_id = _entries(store, run, pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]])).to_arrow())
+    splits = {split: [by_id[sample_id] for sample_id in each] for split, each in ids.items() if each}
+    used = {entry.source for entry in by_id.values()}
+    sources = {name: record for name, record in sorted(read_sources(store).items()) if name in used}
+    manifest = _manifest(run, selection, splits, sources, seed, order, formats)
+    for note in manifest.notes:
         log.warning(note)
-    manifest = Manifest(
-        id=content_key(run.identity, run.ask.model_dump(), [entry.columns() for entry in entries])[:12],
-        model=run.location,
-        ask=run.ask,
-        seed=seed,
-        rows=size,
-        distinct_rows=len(by_id),
-        kinds={kind: sum(entry.kind is kind for entry in entries) for kind in Kind},
-        sources=dict(sorted(Counter(entry.source for entry in entries).items())),
-        teachers=dict(sorted(Counter(entry.teacher for entry in entries if entry.teacher).items())),
-        decontamination=decontamination,
-        notes=notes,
-        files={"train": shard_names("train", size)},
-    )
     shelf = store.layout.curricula
-    folder = shelf.folder / f"{size}-{manifest.id}" if out is None else Path(out).expanduser().resolve()
-    write_curriculum(folder, manifest, {"train": entries})
+    folder = (
+        shelf.folder / "-".join([str(size), manifest.id, *formats]) if out is None else Path(out).expanduser().resolve()
+    )
+    write_curriculum(folder, manifest, splits)
     shelf.set_latest(folder)
     return CurriculumResult(folder, manifest)
 
 
-def _decontamination(store: Store, sources: set[str]) -> dict[str, Decontamination]:
+def _manifest(
+    run: Run,
+    selection: Selection,
+    splits: dict[str, list[Entry]],
+    sources: dict[str, SourceRecord],
+    seed: int,
+    order: Order,
+    formats: Sequence[str],
+) -> Manifest:
     def names(benchmarks: Sequence[str]) -> list[str]:
         return [Benchmark.named(text).name for text in benchmarks]
 
-    return {
-        name: Decontamination(checked=names(record.benchmarks_checked), not_checked=names(record.benchmarks_unchecked))
-        for name, record in sorted(read_sources(store).items())
-        if name in sources
-    }
+    entries = splits["train"]
+    teachers = dict(sorted(Counter(entry.teacher for entry in entries if entry.teacher).items()))
+    rows = {split: [entry.columns() for entry in each] for split, each in splits.items()}
+    return Manifest(
+        id=content_key(run.identity, run.ask.model_dump(), order, rows)[:12],
+        model=run.location,
+        ask=run.ask,
+        prompt_hash=content_key(run.ask.prompt)[:12],
+        seed=seed,
+        order=order,
+        selection={f"share_of_{kind}": share for kind, share in SHARES.items()}
+        | {"max_repeats": MAX_REPEATS, "max_never_solved_share": MAX_NEVER_SOLVED_SHARE},
+        rows=len(entries),
+        distinct_rows=len(set(selection.sample_ids)),
+        validation_rows=len(selection.validation_ids),
+        kinds={kind: sum(entry.kind is kind for entry in entries) for kind in Kind},
+        sources=dict(sorted(Counter(entry.source for entry in entries).items())),
+        teachers=teachers,
+        teacher_keys={name: sorted({e.teacher_key or "" for e in entries if e.teacher == name}) for name in teachers},
+        licences={
+            name: PUBLICATIONS[record.kind].licence
+            if record.kind in PUBLICATIONS
+            else "Not recorded; its own terms apply"
+            for name, record in sources.items()
+        },
+        decontamination={
+            name: Decontamination(checked=names(each.benchmarks_checked), not_checked=names(each.benchmarks_unchecked))
+            for name, each in sources.items()
+        },
+        notes=selection.notes
+        + [
+            f"{name} was not checked for items of {', '.join(names(record.benchmarks_unchecked))}, so it may hold some."
+            for name, record in sources.items()
+            if record.benchmarks_unchecked
+        ],
+        files={split: shard_names(split, len(each)) for split, each in splits.items()},
+        exports={format: export_names(format, splits) for format in formats},
+    )
 
 
 def _entries(store: Store, run: Run, chosen: pa.Table) -> dict[str, Entry]:
@@ -142,6 +180,14 @@ def _entries(store: Store, run: Run, chosen: pa.Table) -> dict[str, Entry]:
             student_is_terse=terse,
         )
         entries[row["sample_id"]] = Entry(
-            question, row["source"], row["category"], kind, row["pass_rate"], row["teacher"], targets
+            question,
+            row["source"],
+            row["category"],
+            kind,
+            row["pass_rate"],
+            row["teacher"],
+            row["teacher_key"],
+            [image["phash"] for image in row["images"]],
+            targets,
         )
     return entries

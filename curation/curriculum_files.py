@@ -1,10 +1,10 @@
 """Writing a curriculum folder."""
 
-import json
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,19 @@ from ..core.files import atomic_write
 from ..core.iterables import batched
 from ..core.progress import Progress
 from ..core.records import Kind, Question
-from ..data.curriculum_folder import MANIFEST_FILE, ROWS_PER_GROUP, SCHEMA, Manifest, read_manifest
+from ..data.curriculum_folder import CARD_FILE, MANIFEST_FILE, ROWS_PER_GROUP, SCHEMA, Manifest, read_manifest
+from ..models.bases import public_name
+from ..prompts.templates import render
+from .exports import DECODED_IMAGES, EXPORTS, Row
 from .targets import Target
 
 ROWS_PER_SHARD = 4096
-# Tells the datasets library to decode this column as images.
-_FEATURES = {"info": {"features": {"images": {"_type": "List", "feature": {"_type": "Image"}}}}}
+# The two constants tell EasyR1 how to call it.
+_REWARD_FILE = """from gpro_data.curation.export_rewards import {} as compute_score
+
+REWARD_NAME = "gpro-data"
+REWARD_TYPE = "batch"
+"""
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Entry:
     kind: Kind
     pass_rate: float | None
     teacher: str | None
+    teacher_key: str | None
+    phashes: list[str]
     targets: list[Target]
 
     def columns(self) -> dict[str, Any]:
@@ -48,16 +57,11 @@ class Entry:
             "pass_rate": self.pass_rate,
             "targets": [target._asdict() for target in self.targets],
             "image_digests": [picture.digest for picture in self.question.pictures],
+            "image_phashes": self.phashes,
         }
 
-    def images(self) -> list[dict[str, bytes]]:
-        try:
-            return [{"bytes": picture.read()} for picture in self.question.pictures]
-        except RowError as error:
-            raise GproError(
-                f"An image of {self.source} cannot be read. Run `gpro-data ingest --data` with the data's "
-                f"present place, then build again ({error})"
-            ) from error
+    def row(self) -> Row:
+        return self.columns() | {"images": [{"bytes": picture.read()} for picture in self.question.pictures]}
 
 
 def shard_names(split: str, rows: int) -> list[str]:
@@ -65,33 +69,57 @@ def shard_names(split: str, rows: int) -> list[str]:
     return [f"data/{split}-{number:05d}-of-{count:05d}.parquet" for number in range(count)]
 
 
+def export_names(format: str, splits: Iterable[str]) -> list[str]:
+    return [f"exports/{format}/{name}" for name in (*(f"{split}.parquet" for split in splits), "reward.py")]
+
+
 def write_curriculum(folder: Path, manifest: Manifest, splits: Mapping[str, Sequence[Entry]]) -> None:
     """An earlier curriculum in `folder` is replaced, but only once the new one is whole."""
     _check_replaceable(folder)
-    schema = SCHEMA.with_metadata({"huggingface": json.dumps(_FEATURES)})
-    with atomic_write(folder) as draft, Progress("Writing", sum(map(len, splits.values()))) as progress:
-        (draft / "data").mkdir(parents=True)
+    total = sum(map(len, splits.values())) * (1 + len(manifest.exports))
+    with atomic_write(folder) as draft, Progress("Writing", total) as progress:
         for split, entries in splits.items():
             for name, shard in zip(manifest.files[split], batched(entries, ROWS_PER_SHARD), strict=True):
-                with pq.ParquetWriter(draft / name, schema, compression="zstd") as writer:
-                    for group in batched(shard, ROWS_PER_GROUP):
-                        rows = [entry.columns() | {"images": entry.images()} for entry in group]
-                        writer.write_table(pa.Table.from_pylist(rows, schema))
-                        progress.advance(len(group))
+                _write_rows(draft / name, SCHEMA.with_metadata(DECODED_IMAGES), map(Entry.row, shard), progress)
+        for format, (*names, reward_file) in manifest.exports.items():
+            export = EXPORTS[format]
+            for name, (split, entries) in zip(names, splits.items(), strict=True):
+                rows = (
+                    export.row(entry.question, manifest.ask, entry.columns() | {"split": split, "index": index})
+                    for index, entry in enumerate(entries)
+                )
+                _write_rows(draft / name, export.schema, rows, progress)
+            (draft / reward_file).write_text(_REWARD_FILE.format(export.reward), encoding="utf-8")
+        template = files(__package__).joinpath("data_card.jinja").read_text(encoding="utf-8")
+        card = render(template, manifest=manifest, model=public_name(manifest.model))
+        (draft / CARD_FILE).write_text(card + "\n", encoding="utf-8")
         (draft / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
         if folder.exists():
             _check_replaceable(folder)
             shutil.rmtree(folder)
 
 
+def _write_rows(path: Path, schema: pa.Schema, rows: Iterable[Row], progress: Progress) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+            for group in batched(rows, ROWS_PER_GROUP):
+                writer.write_table(pa.Table.from_pylist(group, schema))
+                progress.advance(len(group))
+    except RowError as error:
+        raise GproError(
+            f"An image cannot be read. Run `gpro-data ingest --data` with the data's present place, then build "
+            f"again ({error})"
+        ) from error
+
+
 def _check_replaceable(folder: Path) -> None:
-    ours = {MANIFEST_FILE}
+    ours = set()
     if (folder / MANIFEST_FILE).is_file():
-        ours.update(name for names in read_manifest(folder).files.values() for name in names)
-    others = (
-        path for path in folder.rglob("*") if not path.is_dir() and path.relative_to(folder).as_posix() not in ours
-    )
-    if folder.is_file() or next(others, None):
+        manifest = read_manifest(folder)
+        ours = {MANIFEST_FILE, CARD_FILE}.union(*manifest.files.values(), *manifest.exports.values())
+    paths = (path for path in folder.rglob("*") if not path.is_dir() and path.parent.name != "__pycache__")
+    if folder.is_file() or any(path.relative_to(folder).as_posix() not in ours for path in paths):
         raise GproError(f"{folder} holds files that are not a curriculum's. Give --out a new or empty folder.")
     if folder == Path.cwd():
         raise GproError("A curriculum needs a folder of its own. Give --out a new one.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,8 +18,11 @@ from ..core.settings import AskSettings, StrictModel
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+CARD_FILE = "README.md"
 # Small groups let the trainer fetch one row's images without reading many others.
 ROWS_PER_GROUP = 32
+
+Order = Literal["shuffled", "easy-first", "hard-first"]
 
 SCHEMA = pa.schema(
     [
@@ -34,6 +37,7 @@ SCHEMA = pa.schema(
         ("pass_rate", pa.float64()),
         ("targets", pa.list_(pa.struct([("text", pa.string()), ("origin", pa.string())]))),
         ("image_digests", pa.list_(pa.string())),
+        ("image_phashes", pa.list_(pa.string())),
         ("images", pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))),
     ]
 )
@@ -52,6 +56,7 @@ class Manifest(StrictModel):
     model: str
     ask: AskSettings
     seed: int
+    order: Order = "shuffled"
     rows: int
     distinct_rows: int
     kinds: dict[str, int]
@@ -60,6 +65,12 @@ class Manifest(StrictModel):
     decontamination: dict[str, Decontamination]  # By source.
     notes: list[str]
     files: dict[str, list[str]]  # By split.
+    validation_rows: int = 0
+    prompt_hash: str = ""
+    teacher_keys: dict[str, list[str]] = {}  # Hashes of each teacher's model, prompt and settings.
+    licences: dict[str, str] = {}  # By source.
+    selection: dict[str, float] = {}
+    exports: dict[str, list[str]] = {}  # Files, by format.
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,7 @@ class Lesson:
     question: Question
     kind: Kind
     targets: tuple[str, ...]
+    phashes: tuple[str, ...] = ()
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -93,7 +105,8 @@ def read_lessons(folder: Path, files: Sequence[str]) -> list[Lesson]:
             )
             answers = (row["answer"], *row["also_accepted"])
             question = Question(row["question"], answers, tuple(row["choices"]), pictures)
-            lessons.append(Lesson(question, Kind(row["kind"]), tuple(t["text"] for t in row["targets"])))
+            targets = tuple(target["text"] for target in row["targets"])
+            lessons.append(Lesson(question, Kind(row["kind"]), targets, tuple(row.get("image_phashes", ()))))
     return lessons
 
 
@@ -104,7 +117,7 @@ class _Shard:
         self._starts = [0, *itertools.accumulate(sizes)]
 
     def text_rows(self) -> list[dict[str, Any]]:
-        return list(self._file.read([name for name in SCHEMA.names if name != "images"]).to_pylist())
+        return list(self._file.read([name for name in self._file.schema_arrow.names if name != "images"]).to_pylist())
 
     def image(self, row: int, place: int) -> bytes:
         group = bisect.bisect_right(self._starts, row) - 1

@@ -14,11 +14,12 @@ from typing import NamedTuple, TypeVar
 from PIL import Image
 
 from ..core.errors import RowError
-from ..core.records import Message, Picture, Reply, Route
+from ..core.records import Message, Picture, Reply
 from ..core.settings import ImageFit
 from ..data.images import prepare_image
+from ..models.assistant import reply_of
 from ..models.catalog import ModelSpec
-from ..models.contexts import Context
+from ..models.contexts import Context, typical_prompt_tokens
 from ..models.decoding import Completion, decode
 from ..models.devices import free_bytes, is_out_of_memory
 from ..models.loading import ModelLoader
@@ -36,7 +37,6 @@ MAX_ROWS = {"cpu": 32, "cuda": 256}
 MAX_SEQUENCES = {"cpu": 160, "cuda": 256}
 # The share of free memory for two windows' prompts, and again for the sequences being decoded.
 MEMORY_SHARE = 0.35
-_TYPICAL_TEXT_TOKENS = 256
 _OUT_OF_MEMORY = RowError("out of memory", "even alone; lower --max-pixels or --max-new-tokens")
 
 
@@ -102,7 +102,7 @@ class LocalBackend:
     def _batch_sizes(self, run: Run) -> tuple[BatchSize, BatchSize]:
         backbone, fit = self._policy.backbone, run.ask.image_fit
         tokens = MEMORY_SHARE * free_bytes(backbone.device) / backbone.cache_bytes_per_token
-        prompt = _TYPICAL_TEXT_TOKENS + fit.max_pixels // max(fit.multiple, 28) ** 2
+        prompt = typical_prompt_tokens(fit)
         return (
             BatchSize(min(MAX_ROWS[backbone.device.type], int(tokens / prompt / 2))),
             BatchSize(min(MAX_SEQUENCES[backbone.device.type], int(tokens / (prompt + run.ask.max_new_tokens)))),
@@ -159,18 +159,10 @@ class LocalBackend:
                 skip = Skip(batch[0].task.question, _OUT_OF_MEMORY.reason, _OUT_OF_MEMORY.detail)
                 futures.append(grader.submit(_report, deliver, [skip], 0))
             else:
-                asked = [(job.task, job.rollout, self._reply(c)) for job, c in zip(batch, completions, strict=True)]
+                replies = (reply_of(self._policy, completion) for completion in completions)
+                asked = [(job.task, job.rollout, reply) for job, reply in zip(batch, replies, strict=True)]
                 futures.append(grader.submit(_grade, deliver, asked))
         return futures
-
-    def _reply(self, completion: Completion) -> Reply:
-        trace = completion.trace
-        return Reply(
-            text=self._policy.reader.tokenizer.text(completion.tokens),
-            finish_reason="length" if completion.truncated else "stop",
-            tokens=len(completion.tokens),
-            route_counts=tuple(trace.routes.flatten().bincount(minlength=len(Route)).tolist()) if trace else None,
-        )
 
 
 def _rollouts(jobs: Sequence[_Job], graded: Sequence[Future[list[Attempt]]]) -> list[_Job]:

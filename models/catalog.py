@@ -13,8 +13,9 @@ from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
 from ..core.settings import AskSettings, ImageFit
 from ..prompts.templates import builtin_template, resolve_student_prompt
+from .bases import note_base, noted_bases
 from .checkpoint_format import DESCRIPTION_FILE, read_checkpoint_description
-from .hub import config_file
+from .hub import checkpoint_folder, config_file
 
 
 class Alias(NamedTuple):
@@ -73,7 +74,7 @@ class ModelSpec:
         )
 
 
-def resolve_model(model: PathLike, layout: Layout) -> ModelSpec:
+def resolve_model(model: PathLike, layout: Layout, *, base: PathLike | None = None) -> ModelSpec:
     """Resolve an alias, a hub id, a model folder, a checkpoint folder or `latest`."""
     name = os.fspath(model)
     if name == LATEST_CHECKPOINT:
@@ -82,7 +83,9 @@ def resolve_model(model: PathLike, layout: Layout) -> ModelSpec:
         name = str(latest)
     folder = Path(name).expanduser()
     if (folder / DESCRIPTION_FILE).is_file():
-        return _checkpoint(folder.resolve())
+        return _checkpoint(folder.resolve(), base)
+    if _is_hub_id(name) and not _alias_of(name) and (downloaded := checkpoint_folder(name)):
+        return replace(_checkpoint(downloaded, base), name=name)
     return _plain_model(name)
 
 
@@ -104,6 +107,10 @@ def _alias_of(name: str) -> str | None:
     return next((alias for alias, known in ALIASES.items() if name.lower() in (alias, known.hub_id.lower())), None)
 
 
+def _is_hub_id(name: str) -> bool:
+    return name.count("/") == 1 and not name.startswith((".", "/", "~")) and not Path(name).exists()
+
+
 def _plain_model(name: str) -> ModelSpec:
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
@@ -115,25 +122,37 @@ def _plain_model(name: str) -> ModelSpec:
         return ModelSpec(alias, hub_id, hub_id, _family_ask(model_type, tile=512))
     if folder.is_dir():
         raise UsageError(f"{folder} holds no config.json or {DESCRIPTION_FILE}. Give --model a model's own folder.")
-    if name.count("/") == 1 and not name.startswith((".", "/", "~")):
+    if _is_hub_id(name):
         return ModelSpec(name, name, name, _default_ask(name))
     close = difflib.get_close_matches(name.lower(), ALIASES, n=1, cutoff=0.7)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise UsageError(f"Unknown model {name!r}.{hint} Give one of {', '.join(ALIASES)}, a hub id or a folder.")
 
 
-def _checkpoint(folder: Path) -> ModelSpec:
-    description = read_checkpoint_description(folder)
-    try:
-        base = _plain_model(description.base_model)
-    except UsageError as error:
-        raise GproError(
-            f"This checkpoint's base model is no longer at {description.base_model}. "
-            f"Put its new folder or hub id under base_model in {folder / DESCRIPTION_FILE}."
-        ) from error
-    both_folders = "/" not in base.identity + description.base_identity
-    if both_folders and base.identity != description.base_identity:
-        raise GproError(f"{base.location} is not the model that this checkpoint was trained on. Restore that one.")
+def _base_of(checkpoint: Path, given: PathLike | None) -> ModelSpec:
+    description = read_checkpoint_description(checkpoint)
+    named, identity = description.base_model, description.base_identity
+    places = [named, *noted_bases(checkpoint, identity)] if given is None else [os.fspath(given)]
+    others = []
+    for place in places:
+        with suppress(UsageError):
+            base = _plain_model(place)
+            # A folder's weights can be told from another folder's, but not from a hub id's.
+            if base.identity == identity or "/" in base.identity + identity:
+                if given is not None:
+                    note_base(checkpoint, identity, base.location)
+                return base
+            others.append(base.location)
+    if others:
+        raise GproError(f"{others[0]} is not the model that this checkpoint was trained on. Restore that one.")
+    raise GproError(
+        f"This checkpoint's base model, {named}, was not found. Put its folder or hub id under base_model in "
+        f"{checkpoint / DESCRIPTION_FILE}, or give it to gpro_data.load as `base`."
+    )
+
+
+def _checkpoint(folder: Path, given_base: PathLike | None) -> ModelSpec:
+    base, description = _base_of(folder, given_base), read_checkpoint_description(folder)
     return replace(
         base,
         name=str(folder),

@@ -1,27 +1,29 @@
-"""Saving and loading GPR weights. Only safetensors and JSON are read, so loading runs no code."""
+"""Saving and loading trained weights. Only safetensors are read, so loading runs no code."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
 from ..core.errors import GproError, first_line
-from ..core.files import atomic_write
-from .checkpoint_format import DESCRIPTION_FILE, WEIGHTS_FILE, CheckpointDescription, GPRShape
-from .gpr import GPRModules
 
 
-def save_checkpoint(folder: Path, gpr: GPRModules, description: CheckpointDescription) -> None:
-    with atomic_write(folder) as draft:
-        draft.mkdir()
-        save_file(gpr.state_dict(), draft / WEIGHTS_FILE)
-        (draft / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2) + "\n", encoding="utf-8")
+def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
+    save_file({name: weight.detach().cpu().contiguous() for name, weight in weights.items()}, path)
 
 
-def load_gpr(folder: Path, shape: GPRShape) -> GPRModules:
-    gpr = GPRModules(shape)
+@torch.no_grad()
+def load_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
+    """Overwrite `weights`, which must be exactly those in the file."""
     try:
-        gpr.load_state_dict(load_file(folder / WEIGHTS_FILE))
-    except (SafetensorError, RuntimeError) as error:
-        raise GproError(f"{folder / WEIGHTS_FILE} is damaged ({first_line(error)}). Copy it again.") from error
-    return gpr
+        with safe_open(path, "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            if shapes != {name: list(weight.shape) for name, weight in weights.items()}:
+                raise GproError(f"{path} does not hold the weights that its checkpoint describes. Copy it again.")
+            for name, weight in weights.items():
+                weight.copy_(file.get_tensor(name))
+    except (SafetensorError, FileNotFoundError) as error:
+        raise GproError(f"{path} is missing or damaged ({first_line(error)}). Copy it again.") from error

@@ -1,12 +1,13 @@
 """Reading prompts: each image is encoded once, and each prompt prefilled once.
 
-Prompt tokens take the fast path and the base is frozen, so what is computed here holds for the base
-model and for every GPR model on top of it, at every training step.
+Prompt tokens take the fast path, so what is computed here holds for a base model and for every GPR model on
+top of it, for as long as the base is frozen. The vision tower always is.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from cachetools import LRUCache
@@ -20,7 +21,7 @@ from ..core.settings import AskSettings, ImageFit
 from ..data.images import prepare_image
 from .backbone import Backbone
 from .families import ImageFeatures
-from .kv_cache import FixedPast
+from .kv_cache import FixedPast, Segments
 from .packing import Packing
 from .tokenizing import ChatTokenizer, PromptTokens
 
@@ -34,14 +35,25 @@ Prepare = Callable[[Picture, ImageFit], Image.Image]
 class Context:
     """A prompt, read up to its last token. That token predicts the first of the response, so it is routed."""
 
-    segments: tuple[Tensor, ...]
-    last_token: int
-    last_position: int
-    images: tuple[Tensor, ...]  # Each [tokens, hidden].
+    prompt: PromptTokens
+    segments: tuple[Tensor, ...]  # Empty if it was read without its keys and values.
 
     @property
     def length(self) -> int:
-        return 1 + sum(segment.shape[-2] for segment in self.segments)
+        return len(self.prompt.ids)
+
+    @property
+    def last_token(self) -> int:
+        return self.prompt.ids[-1]
+
+    @property
+    def last_position(self) -> int:
+        return int(self.prompt.positions[0, -1])
+
+    @property
+    def images(self) -> tuple[Tensor, ...]:
+        """Each [tokens, hidden]."""
+        return tuple(image.tokens for _, image in self.prompt.images)
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,11 @@ class _Span:
     prompt: PromptTokens
     start: int
     end: int
+
+
+def typical_prompt_tokens(fit: ImageFit) -> int:
+    """One image at the pixel budget, and some text."""
+    return 256 + fit.max_pixels // max(fit.multiple, 28) ** 2
 
 
 def within_token_budget(items: Iterable[T], length: Callable[[T], int], budget: int) -> Iterator[list[T]]:
@@ -67,6 +84,10 @@ def within_token_budget(items: Iterable[T], length: Callable[[T], int], budget: 
         yield batch
 
 
+def _segment_cache(size: int) -> LRUCache[str, Tensor]:
+    return LRUCache(size, getsizeof=lambda segment: segment.nbytes)
+
+
 class PromptReader:
     """Turns messages into contexts, keeping at most `cache_bytes` of recent features, keys and values."""
 
@@ -77,7 +98,29 @@ class PromptReader:
         self._features: LRUCache[tuple[str, ImageFit], ImageFeatures] = LRUCache(
             cache_bytes // 4, getsizeof=lambda features: features.nbytes
         )
-        self._segments: LRUCache[str, Tensor] = LRUCache(cache_bytes * 3 // 4, getsizeof=lambda segment: segment.nbytes)
+        self._segments = _segment_cache(cache_bytes * 3 // 4)
+        self._prefill_tokens = PREFILL_TOKENS
+
+    def fork(self, backbone: Backbone, *, cache_bytes: int | None = None, batched: bool = True) -> Self:
+        """A reader that shares this one's image features, and keeps keys and values of its own.
+
+        Unbatched, a prompt's rounding errors do not depend on what else was read with it, or was still cached.
+        """
+        other = copy.copy(self)
+        other.backbone, other._prefill_tokens = backbone, PREFILL_TOKENS if batched else 0
+        other._segments = _segment_cache(int(self._segments.maxsize) if cache_bytes is None else cache_bytes)
+        return other
+
+    def forget_prompts(self) -> None:
+        self._segments.clear()
+
+    @property
+    def feature_cache_bytes(self) -> int:
+        return int(self._features.maxsize)
+
+    @property
+    def cached_bytes(self) -> int:
+        return int(self._features.currsize + self._segments.currsize)
 
     def lacks(self, picture: Picture, fit: ImageFit) -> bool:
         """Whether reading this picture would mean encoding it."""
@@ -85,25 +128,23 @@ class PromptReader:
 
     @torch.no_grad()
     def read(
-        self, messages: Sequence[Message], settings: AskSettings, prepare: Prepare = prepare_image
+        self,
+        messages: Sequence[Message],
+        settings: AskSettings,
+        prepare: Prepare = prepare_image,
+        *,
+        prefill: bool = True,
     ) -> list[Context | RowError]:
         """One context a message, or why that message cannot be asked. `prepare` may have images ready."""
         features: dict[str, ImageFeatures] = {}
         prompts = [self._tokenize(message, settings, prepare, features) for message in messages]
         spans = [
-            [] if isinstance(prompt, RowError) else _spans(prompt, message, settings.image_fit)
+            [] if isinstance(prompt, RowError) or not prefill else _spans(prompt, message, settings.image_fit)
             for prompt, message in zip(prompts, messages, strict=True)
         ]
         segments = self._prefill({span.key: span for row in spans for span in row})
         return [
-            prompt
-            if isinstance(prompt, RowError)
-            else Context(
-                segments=tuple(segments[span.key] for span in row),
-                last_token=prompt.ids[-1],
-                last_position=int(prompt.positions[0, -1]),
-                images=tuple(image.tokens for _, image in prompt.images),
-            )
+            prompt if isinstance(prompt, RowError) else Context(prompt, tuple(segments[span.key] for span in row))
             for prompt, row in zip(prompts, spans, strict=True)
         ]
 
@@ -130,39 +171,50 @@ class PromptReader:
         segments = {key: self._segments[key] for key in spans if key in self._segments}
         for has_parent in (False, True):
             missing = [s for s in spans.values() if s.key not in segments and bool(s.parent) == has_parent]
-            for batch in within_token_budget(missing, lambda span: span.end, PREFILL_TOKENS):
-                past = FixedPast(self.backbone, [[segments[s.parent]] if s.parent else [] for s in batch])
-                packing = Packing([span.end - span.start for span in batch], self.backbone.device)
-                embeddings = torch.cat([self._embed(span) for span in batch])
-                deep = _deep_features(batch, embeddings)
-                positions = torch.cat([s.prompt.positions[:, s.start : s.end] for s in batch], -1)
-                self.backbone.run_layers(embeddings, positions.to(self.backbone.device), packing, past, None, deep)
-                for span, segment in zip(batch, past.new_segments(packing.lengths), strict=True):
+            for batch in within_token_budget(missing, lambda span: span.end, self._prefill_tokens):
+                pasts = [[segments[span.parent]] if span.parent else [] for span in batch]
+                for span, segment in zip(batch, self._keys_and_values(batch, pasts), strict=True):
                     segments[span.key] = segment
                     if segment.nbytes <= self._segments.maxsize:
                         self._segments[span.key] = segment
         return segments
 
-    def _embed(self, span: _Span) -> Tensor:
-        ids = torch.tensor(span.prompt.ids[span.start : span.end], device=self.backbone.device)
-        embeddings = self.backbone.embed(ids)
-        if span.start == 0:
-            for start, image in span.prompt.images:
-                embeddings[start : start + len(image.tokens)] = image.tokens
-        return embeddings
+    def _keys_and_values(self, spans: Sequence[_Span], pasts: Sequence[Segments]) -> list[Tensor]:
+        backbone, made = self.backbone, []
+        packing = Packing([span.end - span.start for span in spans], backbone.device)
+        past = FixedPast(backbone, packing, pasts, torch.arange(len(spans), device=backbone.device))
+
+        def attention(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+            made.append(torch.stack([keys, values]))
+            return past(layer, queries, keys, values, scale)
+
+        embeddings, positions, deep = embed_prompts(backbone, [(span.prompt, span.start, span.end) for span in spans])
+        backbone.run_layers(embeddings, positions, attention, None, deep)
+        rows = torch.stack(made).transpose(2, 3).split(packing.lengths, 3)
+        return [row.clone(memory_format=torch.contiguous_format) for row in rows]  # Each with memory of its own.
 
 
-def _deep_features(spans: Sequence[_Span], embeddings: Tensor) -> list[Tensor]:
-    """For each level, the images' deep features at their places among the packed tokens, and zero elsewhere."""
+def embed_prompts(
+    backbone: Backbone, stretches: Sequence[tuple[PromptTokens, int, int]]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The packed embeddings, positions and deep features of prompts, each from a start to an end.
+
+    A stretch holds all of its prompt's images if it starts at 0, and none otherwise.
+    """
+    ids = [token for prompt, start, end in stretches for token in prompt.ids[start:end]]
+    embeddings = backbone.embed(torch.tensor(ids, device=backbone.device))
     levels: list[Tensor] = []
     offset = 0
-    for span in spans:
-        for start, image in span.prompt.images if span.start == 0 else ():
+    for prompt, start, end in stretches:
+        for first, image in prompt.images if start == 0 else ():
+            place = slice(offset + first, offset + first + len(image.tokens))
+            embeddings[place] = image.tokens
             levels = levels or [torch.zeros_like(embeddings) for _ in image.deep]
             for level, features in zip(levels, image.deep, strict=True):
-                level[offset + start : offset + start + len(features)] = features
-        offset += span.end - span.start
-    return levels
+                level[place] = features
+        offset += end - start
+    positions = torch.cat([prompt.positions[:, start:end] for prompt, start, end in stretches], -1)
+    return embeddings, positions.to(backbone.device), levels
 
 
 def _spans(prompt: PromptTokens, message: Message, fit: ImageFit) -> list[_Span]:

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from .contexts import Context
 from .kv_cache import GrowingPast
-from .packing import Packing
 from .policy import Policy, tempered, token_log_probs, uncertainty_of
-from .routing import RouteChoice, Router, route_noise
-
-# Finished rows leave the batch once they are this share of it.
-LEAVING_SHARE = 0.05
+from .replaying import Pace, pace_for
+from .routing import route_noise
+from .stepping import Stepper
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,7 @@ def decode(
     temperature: float,
     max_new_tokens: int,
     greedy: Sequence[bool] = (),
+    pace: Pace | None = None,
 ) -> list[Completion]:
     """Continue each context: greedily at temperature 0, else from the whole distribution.
 
@@ -51,58 +50,105 @@ def decode(
     draws come from its own seed, not from its batch mates. The checkpoint's own generation settings (top-k,
     repetition penalty) never apply.
     """
-    backbone, gpr, device = policy.backbone, policy.gpr, policy.backbone.device
-    past = GrowingPast(backbone, [context.segments for context in contexts], max_new_tokens)
-    draws = torch.tensor(np.array([np.random.default_rng([s, 0]).random((max_new_tokens, 2)) for s in seeds])).to(
-        device
-    )
-    router = None if gpr is None else Router(gpr, contexts, device)
-    noise = None
-    if gpr is not None and policy.sample_routes:
-        noise = torch.stack([route_noise(seed, max_new_tokens, len(gpr.layers)) for seed in seeds]).to(device)
+    pace = pace or pace_for(policy.backbone.device)
+    greedy = [True] * len(contexts) if temperature == 0 else greedy or [False] * len(contexts)
+    batch = _Batch(policy, contexts, seeds, greedy, temperature, max_new_tokens, pace.may_wait)
+    done = reach = 0
+    while done < max_new_tokens:
+        if done == reach:
+            reach = min(max_new_tokens, reach + pace.stretch)
+            batch.past.reach(reach)
+            step = pace.replayed(batch.step)
+        for _ in range(min(pace.check_every, reach - done)):
+            step()
+            done += 1
+        stopped = batch.stopped.tolist()
+        if all(stopped):
+            break
+        if sum(stopped) >= pace.leaving_share * len(stopped):
+            batch.drop(stopped)
+            step = pace.replayed(batch.step)
+    return batch.record.completions(policy.backbone.stop_tokens)
 
-    live = torch.arange(len(contexts), device=device)  # Which context each row of the batch continues.
-    tokens = torch.tensor([context.last_token for context in contexts], device=device)
-    first_positions = torch.tensor([context.last_position for context in contexts], device=device)
-    uncertainty = torch.zeros(len(contexts), device=device)
-    stopped = torch.zeros(len(contexts), dtype=torch.bool, device=device)
-    stop_tokens = torch.tensor(sorted(backbone.stop_tokens), device=device)
-    is_greedy = torch.tensor(greedy or [False] * len(contexts), device=device)
-    any_sampled, any_greedy = temperature > 0 and not (greedy and all(greedy)), any(greedy)
-    record = _Record(len(contexts), max_new_tokens)
 
-    for step in range(max_new_tokens):
-        packing = Packing([1] * len(live), device)
-        if router is not None:
-            router.begin(packing, RouteChoice(uncertainty, None if noise is None else noise[live, step]))
-        positions = (first_positions[live] + step).expand(3, -1)
-        logits = backbone.logits(backbone.run_layers(backbone.embed(tokens), positions, packing, past, router))
-        past.advance()
+class _Batch:
+    """The rows still being decoded. A step changes these tensors in place, and reads none back to the host."""
 
-        tokens = _sample(logits, temperature, draws[live, step]) if any_sampled else logits.argmax(-1)
-        if any_sampled and any_greedy:
-            tokens[is_greedy[live]] = logits[is_greedy[live]].argmax(-1)
-        record.add(live, step, tokens=tokens)
-        if router is not None:
-            uncertainty, routes = uncertainty_of(logits), router.routes()
-            record.add(
+    def __init__(
+        self,
+        policy: Policy,
+        contexts: Sequence[Context],
+        seeds: Sequence[int],
+        greedy: Sequence[bool],
+        temperature: float,
+        max_new_tokens: int,
+        may_wait: bool,
+    ) -> None:
+        backbone, gpr, device = policy.backbone, policy.gpr, policy.backbone.device
+        self._backbone, self._temperature, self._may_wait = backbone, temperature, may_wait
+        self.past = GrowingPast(backbone, [context.segments for context in contexts], max_new_tokens)
+        self.record = _Record(len(contexts), max_new_tokens, len(gpr.layers) if gpr else 0, device)
+        self._stop_tokens = torch.tensor(sorted(backbone.stop_tokens), device=device)
+        self._step = torch.zeros(1, dtype=torch.long, device=device)
+
+        # By context, and then by step.
+        self._first_positions = torch.tensor([context.last_position for context in contexts], device=device)
+        self._is_greedy = torch.tensor(greedy, device=device) if any(greedy) else None
+        self._draws = self._noise = self._stepper = None
+        if not all(greedy):
+            draws = np.array([np.random.default_rng([seed, 0]).random((max_new_tokens, 2)) for seed in seeds])
+            self._draws = torch.from_numpy(draws).to(device)
+        if gpr is not None:
+            self._stepper = Stepper(gpr, contexts, device, backbone.dtype, policy.route_shares)
+            if policy.sample_routes or policy.route_shares is not None:
+                self._noise = torch.stack([route_noise(s, max_new_tokens, len(gpr.layers)) for s in seeds]).to(device)
+
+        # By row of the batch.
+        self._live = torch.arange(len(contexts), device=device)  # Which context each continues.
+        self._tokens = torch.tensor([context.last_token for context in contexts], device=device)
+        self._uncertainty = torch.zeros(len(contexts), device=device)
+        self.stopped = torch.zeros(len(contexts), dtype=torch.bool, device=device)
+
+    def step(self) -> None:
+        backbone, stepper, live, step = self._backbone, self._stepper, self._live, self._step
+        self.past.begin(step)
+        if stepper is not None:
+            noise = None if self._noise is None else self._noise[live, step]
+            stepper.begin(step, self._uncertainty, noise, self._may_wait)
+        positions = (self._first_positions[live] + step).expand(3, -1)
+        logits = backbone.logits(backbone.run_layers(backbone.embed(self._tokens), positions, self.past, stepper))
+
+        if self._draws is None:
+            tokens = logits.argmax(-1)
+        else:
+            tokens = _sample(logits, self._temperature, self._draws[live, step])
+            if self._is_greedy is not None:
+                tokens = torch.where(self._is_greedy[live], logits.argmax(-1), tokens)
+        self.record.add(live, step, tokens=tokens)
+        if stepper is not None:
+            log_probs = token_log_probs(logits, 1)
+            self._uncertainty.copy_(uncertainty_of(log_probs))
+            if self._temperature not in (0, 1):
+                log_probs = token_log_probs(logits, self._temperature)
+            routes, route_log_probs = stepper.chosen()
+            self.record.add(
                 live,
                 step,
-                log_probs=token_log_probs(logits, temperature).gather(-1, tokens[:, None])[:, 0],
-                uncertainty=uncertainty,
+                log_probs=log_probs.gather(-1, tokens[:, None])[:, 0],
+                uncertainty=self._uncertainty,
                 routes=routes,
-                route_log_probs=router.log_probs().gather(-1, routes[..., None])[..., 0],
+                route_log_probs=route_log_probs,
             )
+        self._tokens.copy_(tokens)
+        self.stopped.logical_or_((tokens[:, None] == self._stop_tokens).any(-1))
+        step.add_(1)
 
-        stopped |= torch.isin(tokens, stop_tokens)
-        if (leaving := int(stopped.sum())) == len(live):
-            break
-        if leaving >= LEAVING_SHARE * len(live):
-            rows = torch.tensor(past.drop(stopped.tolist()), device=device)
-            live, tokens, uncertainty, stopped = live[rows], tokens[rows], uncertainty[rows], stopped[rows]
-            if router is not None:
-                router.keep(rows)
-    return record.completions(backbone.stop_tokens)
+    def drop(self, leaving: list[bool]) -> None:
+        rows = torch.tensor(self.past.drop(leaving), device=self._live.device)
+        self._live, self._tokens = self._live[rows], self._tokens[rows]
+        self._uncertainty, self.stopped = self._uncertainty[rows], self.stopped[rows]
+        if self._stepper is not None:
+            self._stepper.keep(rows)
 
 
 def _sample(logits: Tensor, temperature: float, draws: Tensor) -> Tensor:
@@ -119,21 +165,26 @@ def _sample(logits: Tensor, temperature: float, draws: Tensor) -> Tensor:
 
 def _invert(weights: Tensor, draws: Tensor) -> Tensor:
     cumulative = weights.cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
+    found = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
+    return found.clamp_(max=weights.shape[-1] - 1)  # Diverged weights must reach the trainer's check, not crash.
 
 
 class _Record:
     """Each step's outputs, filed under the context that they belong to."""
 
-    def __init__(self, rows: int, steps: int) -> None:
-        self._shape = (rows, steps)
-        self._columns: dict[str, Tensor] = {}
+    def __init__(self, rows: int, steps: int, gpr_layers: int, device: torch.device) -> None:
+        self._columns = {"tokens": torch.zeros(rows, steps, dtype=torch.long, device=device)}
+        if gpr_layers:
+            self._columns |= {
+                "log_probs": torch.zeros(rows, steps, device=device),
+                "uncertainty": torch.zeros(rows, steps, device=device),
+                "routes": torch.zeros(rows, steps, gpr_layers, dtype=torch.long, device=device),
+                "route_log_probs": torch.zeros(rows, steps, gpr_layers, device=device),
+            }
 
-    def add(self, rows: Tensor, step: int, **columns: Tensor) -> None:
+    def add(self, rows: Tensor, step: Tensor, **columns: Tensor) -> None:
         for name, values in columns.items():
-            if name not in self._columns:
-                self._columns[name] = values.new_zeros(*self._shape, *values.shape[1:])
-            self._columns[name][rows, step] = values
+            self._columns[name].index_put_((rows, step), values)
 
     def completions(self, stop_tokens: set[int]) -> list[Completion]:
         columns = {name: values.cpu() for name, values in self._columns.items()}

@@ -4,8 +4,7 @@ The paper's slow paths (equations 2 and 3) replace the FFN. Here they add to it 
 untrained GPR model equals its base. Shapes: B rows of T tokens, N image tokens, H hidden size.
 """
 
-from dataclasses import dataclass, fields
-from functools import lru_cache
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +38,7 @@ def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class TransformerBlock(nn.Module):
-    """A pre-norm block whose keys are computed apart, so that a caller can keep them between steps."""
+    """A pre-norm block whose keys are computed apart, so that fewer tokens may ask than answer."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -108,58 +107,55 @@ class ReasoningPath(nn.Module):
         self.block = TransformerBlock(width)
         self.out = _zero_linear(width, hidden_size)
 
-    def forward(self, states: Tensor, packing: Packing, keys: Tensor) -> Tensor:
-        """`states` [B, T, width] are the last T of the tokens that `keys` [B, S, 2 * width] stand for."""
-        heads = states.shape[-1] // HEAD_SIZE
-        mask = _window_mask(states.shape[1], keys.shape[1], self.window, heads, keys.device)
-        output: Tensor = self.out(packing.pack(self.block(states, keys, mask)))
+    def forward(self, hidden: Tensor, packing: Packing) -> Tensor:
+        states = packing.unpack(self.down(hidden))
+        slots = torch.arange(packing.length, device=hidden.device)
+        distance = slots[:, None] - slots
+        bias = window_bias(distance, (distance >= 0) & (distance < self.window), states.shape[-1] // HEAD_SIZE)
+        output: Tensor = self.out(packing.pack(self.block(states, self.block.keys(states), bias)))
         return output
 
 
-@lru_cache(maxsize=1)  # Every layer of a pass asks for the same one.
-def _window_mask(queries: int, keys: int, window: int, heads: int, device: torch.device) -> Tensor:
+def window_bias(distance: Tensor, visible: Tensor, heads: int) -> Tensor:
     """[1, heads, queries, keys]. A penalty on distance, steeper for some heads, tells the block the order."""
-    slots = torch.arange(keys, device=device)
-    distance = slots[-queries:, None] - slots
-    slopes = torch.logspace(0, -6, heads, base=2, device=device)[None, :, None, None]
-    return (-slopes * distance).masked_fill((distance < 0) | (distance >= window), -torch.inf)
+    slopes = torch.logspace(0, -6, heads, base=2, device=distance.device)[None, :, None, None]
+    return (-slopes * distance).masked_fill(~visible, -torch.inf)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LayerMemory:
-    """What one GPR layer keeps about a batch from token to token."""
+    """What one GPR layer knows of a batch's images."""
 
     route_mask: Tensor  # [B, 3], added to the route logits
     image_mask: Tensor  # [B, 1, 1, N], added to the attention scores
     image_summary: Tensor  # [B, controller width]
     image_keys: Tensor  # [B, N, 2 * path width]
-    recent_keys: Tensor  # [B, under window, 2 * path width]
-
-    def keep(self, rows: Tensor) -> None:
-        for field in fields(self):
-            setattr(self, field.name, getattr(self, field.name)[rows])
 
 
 class GPRLayer(nn.Module):
     def __init__(self, shape: GPRShape) -> None:
         super().__init__()
         self.controller = Controller(shape.hidden_size, shape.controller_width)
-        self.perception = PerceptionPath(shape.hidden_size, shape.path_width)
-        self.reasoning = ReasoningPath(shape.hidden_size, shape.path_width, shape.window)
+        # Both are made, so that an ablation starts from the same weights as the whole model.
+        perception = PerceptionPath(shape.hidden_size, shape.path_width)
+        reasoning = ReasoningPath(shape.hidden_size, shape.path_width, shape.window)
+        self.perception = perception if "perception" in shape.paths else None
+        self.reasoning = reasoning if "reasoning" in shape.paths else None
 
     def look(self, images: Tensor, real: Tensor, image_of_row: Tensor) -> LayerMemory:
         """Begin a batch from its distinct images' zero-padded tokens [I, N, H]; `real` [I, N] marks the rest."""
         pooled = images.sum(1) / real.sum(1, keepdim=True).clamp(min=1)
-        image_keys = self.perception.key_value(images).index_select(0, image_of_row)
+        image_keys = images[..., :0] if self.perception is None else self.perception.key_value(images)
         real = real[image_of_row]
-        is_perception = torch.arange(len(Route), device=real.device) == Route.PERCEPTION
+        is_open = real.new_ones(len(real), len(Route))
+        is_open[:, Route.PERCEPTION] = real.any(-1) & (self.perception is not None)
+        is_open[:, Route.REASONING] = self.reasoning is not None
         # Finite, so that a row without images attends to its padding; it cannot then pick the result.
         return LayerMemory(
-            route_mask=_CLOSED * (~real.any(-1, keepdim=True) & is_perception),
+            route_mask=_CLOSED * ~is_open,
             image_mask=_CLOSED * ~real[:, None, None],
             image_summary=self.controller.image(pooled).index_select(0, image_of_row),
-            image_keys=image_keys,
-            recent_keys=image_keys[:, :0],
+            image_keys=image_keys.index_select(0, image_of_row),
         )
 
     def route_log_probs(self, hidden: Tensor, uncertainty: Tensor, packing: Packing, memory: LayerMemory) -> Tensor:
@@ -167,28 +163,22 @@ class GPRLayer(nn.Module):
         logits = self.controller(hidden.detach(), uncertainty, packing.spread(memory.image_summary))
         return F.log_softmax(logits + packing.spread(memory.route_mask), -1)
 
-    def forward(self, hidden: Tensor, gates: Tensor, packing: Packing, memory: LayerMemory) -> Tensor | None:
-        """What the chosen slow paths add to the FFN, [tokens, H], given one-hot `gates` [tokens, 3]."""
-        states = packing.unpack(self.reasoning.down(hidden))
-        keys = torch.cat([memory.recent_keys, self.reasoning.block.keys(states)], 1)
-        memory.recent_keys = keys[:, 1 - self.reasoning.window :]
+    def forward(self, hidden: Tensor, gates: Tensor, packing: Packing, memory: LayerMemory) -> Tensor:
+        """What the chosen slow paths add to the FFN, [tokens, H], given one-hot `gates` [tokens, 3].
 
-        # Skipping an unchosen path pays on a CPU. On a GPU, finding out would cost a synchronisation,
-        # and in training every path needs its gradient.
-        may_skip = hidden.device.type == "cpu" and not torch.is_grad_enabled()
-        used = gates.any(0).tolist() if may_skip else [True] * len(Route)
-        output: Tensor | None = None
-        if used[Route.PERCEPTION]:
+        Every path runs on every token, so each weight gets a gradient, if only of zeros.
+        """
+        added = hidden.new_zeros(1, 1)
+        if self.perception is not None:
             seen = self.perception(hidden, packing, memory.image_keys, memory.image_mask)
-            output = gates[:, Route.PERCEPTION, None] * seen
-        if used[Route.REASONING]:
-            thought = gates[:, Route.REASONING, None] * self.reasoning(states, packing, keys)
-            output = thought if output is None else output + thought
-        return output
+            added = gates[:, Route.PERCEPTION, None] * seen
+        if self.reasoning is not None:
+            added = torch.addcmul(added, gates[:, Route.REASONING, None], self.reasoning(hidden, packing))
+        return added
 
 
 class GPRModules(nn.Module):
-    """All of a model's trainable weights."""
+    """The modules of every GPR layer, in float32 whatever the base is in."""
 
     def __init__(self, shape: GPRShape) -> None:
         super().__init__()

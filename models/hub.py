@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from ..core.downloads import HUB_ERRORS, announce_download
 from ..core.errors import GproError, first_line
+from .checkpoint_format import DESCRIPTION_FILE
 
 # No pickled weights, and none of the exports to other formats that some repositories also hold.
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
@@ -35,6 +36,18 @@ def config_file(location: str) -> Path:
     with _explained(location):
         cached = try_to_load_from_cache(location, "config.json")
         return Path(cached if isinstance(cached, str) else hf_hub_download(location, "config.json"))
+
+
+def checkpoint_folder(hub_id: str) -> Path | None:
+    """A GPR checkpoint from the hub, downloaded first if need be. None if the repository holds no such thing."""
+    if isinstance(try_to_load_from_cache(hub_id, "config.json"), str):
+        return None
+    try:
+        hf_hub_download(hub_id, DESCRIPTION_FILE)
+    except (*HUB_ERRORS, EntryNotFoundError):
+        return None
+    with _explained(hub_id):
+        return Path(snapshot_download(hub_id, allow_patterns=["*.json", "*.jsonl", "*.safetensors"]))
 
 
 def model_folder(location: str) -> Path:

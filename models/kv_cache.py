@@ -1,11 +1,13 @@
-"""Keys and values of earlier tokens, for decoding step by step and for whole-sequence passes."""
+"""Attention to what came before: for whole-sequence passes, and for decoding step by step."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from .attention import attend
 from .backbone import Backbone
+from .packing import Packing
 
 # A segment is the keys and values of a run of prompt tokens: [layers, 2, heads, tokens, size].
 Segments = Sequence[Tensor]
@@ -27,45 +29,98 @@ def _stack(backbone: Backbone, rows: Sequence[Segments], room: int) -> tuple[Ten
     return stacked, real.to(backbone.device)
 
 
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+class _CausalRows:
+    """Rows of new tokens. Each sees the slots of its past that `real` [batch, slots] marks, and itself so far."""
+
+    def __init__(self, backbone: Backbone, packing: Packing, real: Tensor) -> None:
+        self._packing = packing
+        causal = real.new_ones(len(real), packing.length, packing.length).tril()
+        visible = torch.cat([real[:, None].expand(-1, packing.length, -1), causal], -1)
+        # Query heads that share a key head are laid end to end, so that keys are never copied per head.
+        self._mask = _additive(visible, backbone.dtype).repeat(1, backbone.heads_per_key, 1)[:, None]
+
+    def padded(self, states: Tensor) -> Tensor:
+        """[tokens, heads, size] to [batch, heads, length, size]."""
+        return self._packing.unpack(states).transpose(1, 2)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Packed queries, and the padded keys and values of the past and the new tokens together."""
+        queries = self.padded(queries)
+        grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[-1])
+        attended = attend(grouped, keys, values, self._mask, scale)
+        return self._packing.pack(attended.reshape(queries.shape).transpose(1, 2).flatten(2))
+
+
 class FixedPast:
-    """A constant past, attended to by one causal pass. Gradients flow through the new tokens."""
+    """One pass over new tokens after constant pasts; row r follows `pasts[past_of_row[r]]`."""
 
-    def __init__(self, backbone: Backbone, rows: Sequence[Segments]) -> None:
-        self._past, self._real = _stack(backbone, rows, room=0)
-        self._new: list[tuple[Tensor, Tensor]] = []
+    def __init__(self, backbone: Backbone, packing: Packing, pasts: Sequence[Segments], past_of_row: Tensor) -> None:
+        self._past, real = _stack(backbone, pasts, room=0)
+        self._past_of_row = past_of_row
+        self._rows = _CausalRows(backbone, packing, real[past_of_row])
 
-    def visible(self, new_tokens: int) -> Tensor:
-        causal = self._real.new_ones(len(self._real), new_tokens, new_tokens).tril()
-        return torch.cat([self._real[:, None].expand(-1, new_tokens, -1), causal], -1)
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        past = self._past[layer].index_select(1, self._past_of_row)
+        keys, values = (
+            torch.cat([old, self._rows.padded(new)], 2) for old, new in zip(past, (keys, values), strict=True)
+        )
+        return self._rows.attend(queries, keys, values, scale)
 
-    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        self._new.append((keys, values))
-        return torch.cat([self._past[layer, 0], keys], -2), torch.cat([self._past[layer, 1], values], -2)
 
-    def new_segments(self, lengths: Sequence[int]) -> list[Tensor]:
-        """What the pass added, as one segment a row, each with memory of its own."""
-        added = torch.stack([torch.stack(pair) for pair in self._new])
-        return [added[:, :, row, :, :length].clone() for row, length in enumerate(lengths)]
+class PromptsThenResponses:
+    """One pass over prompts and then responses to them, for when the prompts' keys depend on trained weights.
+
+    A prompt is still run once for all its responses.
+    """
+
+    def __init__(self, backbone: Backbone, prompts: Packing, responses: Packing, prompt_of_row: Tensor) -> None:
+        lengths = torch.tensor(prompts.lengths, device=backbone.device)
+        real = torch.arange(prompts.length, device=backbone.device) < lengths[:, None]
+        self._prompts = _CausalRows(backbone, prompts, real[:, :0])
+        self._responses = _CausalRows(backbone, responses, real[prompt_of_row])
+        self._cut, self._prompt_of_row = sum(prompts.lengths), prompt_of_row
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        cut = self._cut
+        past = [self._prompts.padded(states[:cut]) for states in (keys, values)]
+        keys, values = (
+            torch.cat([old.index_select(0, self._prompt_of_row), self._responses.padded(states[cut:])], 2)
+            for old, states in zip(past, (keys, values), strict=True)
+        )
+        of_prompts = self._prompts.attend(queries[:cut], past[0], past[1], scale)
+        return torch.cat([of_prompts, self._responses.attend(queries[cut:], keys, values, scale)])
 
 
 class GrowingPast:
-    """A past with room for `room` more tokens, written in place one step at a time."""
+    """A static cache with room for `room` more tokens. Between calls of `reach` and `drop`, a step changes no
+    shape or address and takes its place from a tensor, so that it can be recorded once and replayed."""
 
     def __init__(self, backbone: Backbone, rows: Sequence[Segments], room: int) -> None:
         self._past, real = _stack(backbone, rows, room)
-        self._filled = real.shape[1]
+        self._start = self._span = real.shape[1]
         self._real = torch.cat([real, real.new_ones(len(real), room)], -1)
+        self._slots = torch.arange(self._real.shape[1], device=real.device)
 
-    def visible(self, new_tokens: int) -> Tensor:
-        return self._real[:, None, : self._filled + new_tokens]
+    def reach(self, steps: int) -> None:
+        """Attend over enough slots for so many steps in all."""
+        self._past[..., self._span : self._start + steps, :] = 0
+        self._span = self._start + steps
+        self._views = self._past[..., : self._span, :].flatten(0, 1).unbind()
 
-    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        all_keys, all_values = self._past[layer, :, :, :, : self._filled + 1]
-        all_keys[:, :, -1:], all_values[:, :, -1:] = keys, values
-        return all_keys, all_values
+    def begin(self, step: Tensor) -> None:
+        self._slot = self._start + step
+        visible = self._real[:, : self._span] & (self._slots[: self._span] <= self._slot)
+        self._mask = _additive(visible, self._past.dtype)[:, None, None]
 
-    def advance(self) -> None:
-        self._filled += 1
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        all_keys = self._views[2 * layer].index_copy_(2, self._slot, keys[:, :, None])
+        all_values = self._views[2 * layer + 1].index_copy_(2, self._slot, values[:, :, None])
+        grouped = queries.view(*keys.shape[:2], -1, keys.shape[-1])
+        return attend(grouped, all_keys, all_values, self._mask, scale).reshape(len(queries), -1)
 
     def drop(self, leaving: list[bool]) -> list[int]:
         """Fill the places of leaving rows from the end, which moves the least. Return the rows' new order."""
@@ -74,6 +129,7 @@ class GrowingPast:
         order = [next(last) if leaving[place] else place for place in range(count)]
         for place, row in enumerate(order):
             if place != row:
-                self._past[:, :, place, :, : self._filled] = self._past[:, :, row, :, : self._filled]
+                self._past[:, :, place, :, : self._span] = self._past[:, :, row, :, : self._span]
         self._past, self._real = self._past[:, :, :count], self._real[order]
+        self.reach(self._span - self._start)
         return order

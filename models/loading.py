@@ -11,13 +11,15 @@ from safetensors import SafetensorError
 from ..core.errors import GproError, first_line
 from .backbone import Backbone
 from .catalog import ModelSpec
-from .checkpoint_format import read_checkpoint_description
-from .checkpoints import load_gpr
+from .checkpoint_format import DECODER_FILE, WEIGHTS_FILE, read_checkpoint_description
+from .checkpoints import load_weights
 from .contexts import PromptReader
 from .devices import free_bytes, reuse_freed_memory
+from .gpr import GPRModules
 from .hub import model_folder
 from .placement import place_model
 from .policy import Policy
+from .tuning import tuned_weights, with_lora
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +33,28 @@ class ModelLoader:
     def __init__(self) -> None:
         self._loaded: dict[str, PromptReader] = {}
 
-    def load(self, spec: ModelSpec) -> Policy:
-        base = spec.base or spec
-        if base.identity not in self._loaded:
+    def load(self, spec: ModelSpec, *, to_change: bool = False) -> Policy:
+        """A model that is loaded `to_change` is the caller's alone."""
+        base, folder = spec.base or spec, Path(spec.location)
+        description = None if spec.base is None else read_checkpoint_description(folder)
+        # Whole layers are overwritten in place, as two sets of them might not fit.
+        overwrites = description is not None and description.tune == "full"
+        key = spec.identity if overwrites else base.identity
+        if key not in self._loaded:
             self._loaded.clear()  # Frees the memory before it is needed again.
             backbone = load_backbone(base)
-            cache_bytes = min(MAX_CACHE_BYTES, free_bytes(backbone.device) // 4)
-            self._loaded[base.identity] = PromptReader(backbone, cache_bytes)
-        reader = self._loaded[base.identity]
-        if spec.base is None:
+            if overwrites:
+                load_weights(folder / DECODER_FILE, tuned_weights(backbone.stack, "full"))
+            self._loaded[key] = PromptReader(backbone, min(MAX_CACHE_BYTES, free_bytes(backbone.device) // 4))
+        reader = self._loaded.pop(key) if to_change else self._loaded[key]
+        if description is None:
             return Policy(reader)
-        description = read_checkpoint_description(Path(spec.location))
-        gpr = load_gpr(Path(spec.location), description.shape).to(reader.backbone.device)
+        if description.lora_rank is not None:
+            stack = with_lora(reader.backbone.stack, description.lora_rank).requires_grad_(False)
+            load_weights(folder / DECODER_FILE, tuned_weights(stack, "lora"))
+            reader = reader.fork(reader.backbone.with_stack(stack, in_training=False))
+        gpr = GPRModules(description.shape).to(reader.backbone.device)
+        load_weights(folder / WEIGHTS_FILE, dict(gpr.named_parameters()))
         return Policy(reader, gpr, description.sample_routes)
 
 

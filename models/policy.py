@@ -12,11 +12,13 @@ from .gpr import GPRModules
 
 @dataclass(frozen=True)
 class Policy:
-    """With `sample_routes` off, each controller takes its likeliest route."""
+    """With `sample_routes` off, each controller takes its likeliest route. With `route_shares` [layers, 3],
+    routes are drawn from those instead: the control that shows whether the controllers matter."""
 
     reader: PromptReader
     gpr: GPRModules | None = None
     sample_routes: bool = True
+    route_shares: Tensor | None = None
 
     @property
     def backbone(self) -> Backbone:
@@ -32,7 +34,6 @@ def token_log_probs(logits: Tensor, temperature: float) -> Tensor:
     return F.log_softmax(tempered(logits, temperature), -1)
 
 
-def uncertainty_of(logits: Tensor) -> Tensor:
+def uncertainty_of(log_probs: Tensor) -> Tensor:
     """1 - exp(-entropy), in [0, 1). Entropy over log(vocabulary) is too close to 0 to carry a signal."""
-    log_probs = F.log_softmax(logits.detach(), -1)
-    return -(log_probs.exp() * log_probs).sum(-1).expm1()
+    return -log_probs.exp().mul_(log_probs).sum(-1).expm1()

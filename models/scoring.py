@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..core.iterables import distinct_by
 from .backbone import Backbone
-from .contexts import Context
+from .contexts import Context, embed_prompts
 from .gpr import GPRModules
-from .kv_cache import FixedPast
+from .kv_cache import FixedPast, PromptsThenResponses
 from .packing import Packing
 from .policy import token_log_probs, uncertainty_of
 from .routing import RouteChoice, Router
 
 # Logits for a whole batch would not fit: 8,192 tokens of Qwen's vocabulary are 5 GB a copy.
-LOGIT_CHUNK_TOKENS = 1024
+LOGITS_AT_ONCE = 80_000_000
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,15 @@ class Scores:
     log_probs: Tensor  # [tokens]
     routes: Tensor  # [tokens, layers]
     route_distributions: Tensor  # [tokens, layers, 3] log-probabilities
+    states: Tensor | None  # [tokens, hidden] what each token was predicted from, without gradients
 
     @property
     def route_log_probs(self) -> Tensor:
         return self.route_distributions.gather(-1, self.routes[..., None])[..., 0]
 
     def detached(self) -> "Scores":
-        return Scores(self.log_probs.detach(), self.routes, self.route_distributions.detach())
+        """Small enough to keep for a whole step."""
+        return Scores(self.log_probs.detach(), self.routes, self.route_distributions.detach(), None)
 
 
 def previous_step(values: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -40,65 +43,77 @@ def previous_step(values: Tensor, lengths: Sequence[int]) -> Tensor:
     return torch.cat([torch.cat([row.new_zeros(1), row[:-1]]) for row in values.split(list(lengths))])
 
 
-def score(
-    backbone: Backbone,
-    gpr: GPRModules,
-    contexts: Sequence[Context],
-    responses: Sequence[Sequence[int]],
-    choice: RouteChoice,
-    temperature: float = 1.0,
-) -> Scores:
-    hidden, router = _run(backbone, gpr, contexts, responses, choice)
-    targets = torch.tensor([token for response in responses for token in response], device=backbone.device)
+@dataclass(frozen=True)
+class Scorer:
+    """A model's weights, for passes over given responses. `recompute` is gradient checkpointing."""
 
-    def read_out(states: Tensor, wanted: Tensor) -> Tensor:
-        return token_log_probs(backbone.logits(states), temperature).gather(-1, wanted[:, None])[:, 0]
+    backbone: Backbone
+    gpr: GPRModules
+    recompute: bool = False
 
-    if len(targets) <= LOGIT_CHUNK_TOKENS:
-        log_probs = read_out(hidden, targets)
-    else:
-        chunks = zip(hidden.split(LOGIT_CHUNK_TOKENS), targets.split(LOGIT_CHUNK_TOKENS), strict=True)
-        log_probs = torch.cat([checkpoint(read_out, *chunk, use_reentrant=False) for chunk in chunks])
-    return Scores(log_probs, router.routes(), router.log_probs())
+    @property
+    def _chunk(self) -> int:
+        return max(1, LOGITS_AT_ONCE // self.backbone.vocabulary_size)
 
+    def score(
+        self,
+        contexts: Sequence[Context],
+        responses: Sequence[Sequence[int]],
+        choice: RouteChoice,
+        temperature: float = 1.0,
+    ) -> Scores:
+        hidden, router = self._run(contexts, responses, choice)
+        targets = torch.tensor([token for response in responses for token in response], device=hidden.device)
 
-@torch.no_grad()
-def estimate_uncertainty(
-    backbone: Backbone,
-    gpr: GPRModules,
-    contexts: Sequence[Context],
-    responses: Sequence[Sequence[int]],
-    noise: Tensor | None,
-) -> Tensor:
-    """[tokens] for responses that the model did not write. Each step's uncertainty depends on the step
-    before, through the routes; one pass that takes those as 0 comes close."""
-    unknown = torch.zeros(sum(map(len, responses)), device=backbone.device)
-    hidden, _ = _run(backbone, gpr, contexts, responses, RouteChoice(unknown, noise))
-    return torch.cat([uncertainty_of(backbone.logits(chunk)) for chunk in hidden.split(LOGIT_CHUNK_TOKENS)])
+        def read_out(states: Tensor, wanted: Tensor) -> Tensor:
+            return token_log_probs(self.backbone.logits(states), temperature).gather(-1, wanted[:, None])[:, 0]
 
+        if len(targets) <= self._chunk:
+            log_probs = read_out(hidden, targets)
+        else:
+            chunks = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
+            log_probs = torch.cat([checkpoint(read_out, *chunk, use_reentrant=False) for chunk in chunks])
+        return Scores(log_probs, *router.finish(), hidden.detach())
 
-def _run(
-    backbone: Backbone,
-    gpr: GPRModules,
-    contexts: Sequence[Context],
-    responses: Sequence[Sequence[int]],
-    choice: RouteChoice,
-) -> tuple[Tensor, Router]:
-    """Only response tokens are run: each prompt's keys and values are constants."""
-    inputs: list[int] = []
-    positions: list[int] = []
-    for context, response in zip(contexts, responses, strict=True):
-        inputs += [context.last_token, *response[:-1]]
-        positions += range(context.last_position, context.last_position + len(response))
-    device = backbone.device
-    packing = Packing([len(response) for response in responses], device)
-    router = Router(gpr, contexts, device)
-    router.begin(packing, choice)
-    hidden = backbone.run_layers(
-        backbone.embed(torch.tensor(inputs, device=device)),
-        torch.tensor(positions, device=device).expand(3, -1),
-        packing,
-        FixedPast(backbone, [context.segments for context in contexts]),
-        router,
-    )
-    return hidden, router
+    @torch.no_grad()
+    def estimate_uncertainty(
+        self, contexts: Sequence[Context], responses: Sequence[Sequence[int]], noise: Tensor | None
+    ) -> Tensor:
+        """[tokens] for responses that the model did not write. Each step's uncertainty depends on the step
+        before, through the routes; one pass that takes those as 0 comes close."""
+        unknown = torch.zeros(sum(map(len, responses)), device=self.backbone.device)
+        hidden, _ = self._run(contexts, responses, RouteChoice(unknown, noise))
+        chunks = hidden.split(self._chunk)
+        return torch.cat([uncertainty_of(token_log_probs(self.backbone.logits(chunk), 1)) for chunk in chunks])
+
+    def _run(
+        self, contexts: Sequence[Context], responses: Sequence[Sequence[int]], choice: RouteChoice
+    ) -> tuple[Tensor, Router]:
+        backbone, device = self.backbone, self.backbone.device
+        inputs: list[int] = []
+        places: list[int] = []
+        for context, response in zip(contexts, responses, strict=True):
+            inputs += [context.last_token, *response[:-1]]
+            places += range(context.last_position, context.last_position + len(response))
+        hidden = backbone.embed(torch.tensor(inputs, device=device))
+        positions = torch.tensor(places, device=device).expand(3, -1)
+        packing = Packing([len(response) for response in responses], device)
+        router = Router(self.gpr, contexts, packing, choice)
+        distinct, numbers = distinct_by(contexts, id)
+        prompt_of_row = torch.tensor(numbers, device=device)
+        recompute = self.recompute and torch.is_grad_enabled()
+        if not backbone.in_training:  # Each prompt's keys and values are constants, so only responses are run.
+            past = FixedPast(backbone, packing, [context.segments for context in distinct], prompt_of_row)
+            return backbone.run_layers(hidden, positions, past, router, (), recompute), router
+
+        prompts = Packing([context.length - 1 for context in distinct], device)
+        before, early, deep = embed_prompts(backbone, [(each.prompt, 0, each.length - 1) for each in distinct])
+        output = backbone.run_layers(
+            torch.cat([before, hidden]),
+            torch.cat([early, positions], -1),
+            PromptsThenResponses(backbone, prompts, packing, prompt_of_row),
+            router,
+            [torch.cat([level, torch.zeros_like(hidden)]) for level in deep],
+            recompute,
+        )
+        return output[len(before) :], router

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from ..core.records import Message, Picture
@@ -61,6 +62,11 @@ class ChatTokenizer:
 
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._backbone.tokenizer.decode(list(tokens), skip_special_tokens=True)).strip()
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text. A character that takes several tokens goes to the last of them."""
+        stream, tokenizer = DecodeStream(skip_special_tokens=True), self._backbone.tokenizer.backend_tokenizer
+        return [stream.step(tokenizer, token) or "" for token in tokens]
 
     def _plain(self, text: str) -> list[int]:
         tokenizer = self._backbone.tokenizer

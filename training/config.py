@@ -1,14 +1,20 @@
-"""Training settings, checked before any weights load."""
+"""Training settings, checked before any weights load. `sizing.py` fills in those left unset."""
 
 import math
 import tomllib
+from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from ..core.errors import UsageError, first_line
+from ..core.layout import PathLike
 from ..core.settings import StrictModel, first_problem
+from ..models.checkpoint_format import SlowPath, Tune
+
+RECIPES = ("paper-3b", "paper-7b")
+Ablation = Literal["perception", "reasoning", "calibration", "labels"]
 
 
 def _shares(values: tuple[float, float, float]) -> tuple[float, float, float]:
@@ -30,8 +36,9 @@ class RouteBudgets(StrictModel):
 
 class WarmStartConfig(StrictModel):
     epochs: float = Field(default=2.0, ge=0)
-    batch_size: int = Field(default=16, gt=0)
-    learning_rate: float = Field(default=1e-3, gt=0)
+    batch_size: int | None = Field(default=None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
+    decoder_learning_rate: float | None = Field(default=None, gt=0)
     budget_weight: float = Field(default=1.0, ge=0)
     budgets: RouteBudgets = RouteBudgets()
 
@@ -57,36 +64,76 @@ class RewardConfig(StrictModel):
 class PPOConfig(StrictModel):
     steps: int | None = Field(default=None, ge=0)  # Unset: as many as `epochs` take.
     epochs: float = Field(default=1.0, ge=0)
-    batch_size: int = Field(default=8, gt=0)
+    batch_size: int | None = Field(default=None, gt=0)
     rollouts: int = Field(default=8, ge=2)
     temperature: float = Field(default=1.0, gt=0)
     minibatches: int = Field(default=2, gt=0)
     passes: int = Field(default=1, gt=0)
-    learning_rate: float = Field(default=3e-5, gt=0)
-    controller_learning_rate: float = Field(default=3e-4, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
+    controller_learning_rate: float | None = Field(default=None, gt=0)
+    decoder_learning_rate: float | None = Field(default=None, gt=0)
     clip: float = Field(default=0.2, gt=0, lt=1)
     kl_weight: float = Field(default=0.02, ge=0)
     route_entropy_weight: float = Field(default=0.001, ge=0)
+    advantages: Literal["group", "gae"] = "group"
+    discount: float = Field(default=1.0, gt=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
+    value_weight: float = Field(default=0.5, gt=0)
+    value_learning_rate: float = Field(default=1e-3, gt=0)
+    validations: int = Field(default=10, ge=0)  # 0 keeps the last weights, whatever they score.
 
 
 class RuntimeConfig(StrictModel):
-    """Affects memory and speed alone, so a run can be resumed under other values."""
+    """Affects memory, speed and reporting alone, so a run can be resumed under other values."""
 
-    micro_batch_tokens: int = Field(default=4096, gt=0)
-    decode_batch_size: int = Field(default=64, gt=0)
+    micro_batch_tokens: int | None = Field(default=None, gt=0)
+    decode_batch_size: int | None = Field(default=None, gt=0)
+    gradient_checkpointing: bool | None = None
+    prompt_cache_gb: float | None = Field(default=None, ge=0)
     save_every_seconds: float = Field(default=120.0, ge=0)
+    trackers: tuple[str, ...] = ()
 
 
 class TrainConfig(StrictModel):
+    model: str | None = None  # The model that these settings were written for.
     seed: int = Field(default=0, ge=0)
+    tune: Tune = "gpr"
+    lora_rank: int = Field(default=16, gt=0)
+    without: Annotated[tuple[Ablation, ...], AfterValidator(lambda names: tuple(sorted(set(names))))] = ()
     max_gradient_norm: float = Field(default=1.0, gt=0)
     warm_start: WarmStartConfig = WarmStartConfig()
     ppo: PPOConfig = PPOConfig()
     reward: RewardConfig = RewardConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
+    @property
+    def paths(self) -> tuple[SlowPath, ...]:
+        both: tuple[SlowPath, ...] = ("perception", "reasoning")
+        return tuple(path for path in both if path not in self.without)
 
-def read_config(path: Path) -> TrainConfig:
+    @model_validator(mode="after")
+    def _trains_something(self) -> Self:
+        if self.tune == "gpr" and not self.paths:
+            raise ValueError("without both slow paths there is nothing to train, unless tune is lora or full")
+        return self
+
+    def changed(self, **changes: Any) -> "TrainConfig":
+        """A dict changes some settings of its section. None changes nothing."""
+        values = self.model_dump()
+        for name, change in changes.items():
+            if isinstance(change, dict):
+                values[name] |= {key: value for key, value in change.items() if value is not None}
+            elif change is not None:
+                values[name] = change
+        try:
+            return TrainConfig.model_validate(values)
+        except ValidationError as error:
+            raise UsageError(f"Fix the training settings: {first_problem(error)}.") from error
+
+
+def read_config(name: PathLike) -> TrainConfig:
+    """A shipped recipe, or a TOML file."""
+    path = files(__package__) / f"{name}.toml" if name in RECIPES else Path(name).expanduser()
     try:
         return TrainConfig.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
@@ -94,4 +141,4 @@ def read_config(path: Path) -> TrainConfig:
     except ValueError as error:
         raise UsageError(f"{path} is not TOML in UTF-8: {first_line(error)}.") from error
     except FileNotFoundError as error:
-        raise UsageError(f"No config file at {path}. Check --config.") from error
+        raise UsageError(f"No config file at {path}. Give --config a TOML file, or {' or '.join(RECIPES)}.") from error

@@ -1,100 +1,148 @@
 """PPO. An action is a token together with its routes; the two kinds of ratio are clipped separately."""
 
-import copy
-from collections import defaultdict
+import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.hashing import derive_seed
-from ..models.contexts import within_token_budget
-from ..models.gpr import GPRModules
-from ..models.scoring import Scores
+from ..core.iterables import batched
+from ..models.contexts import Context
+from ..models.routing import normalise
+from ..models.scoring import Scorer, Scores
+from .learner import adamw
 from .losses import clipped_policy_loss, entropy, exact_kl, is_clipped, sampled_kl
-from .rewards import group_advantages
-from .rollouts import Rollout, collect_rollouts, replay
-from .schedule import batch_at, steps_for
-from .session import Metrics, Session, route_share_metrics
+from .rewards import generalised_advantages, group_advantages
+from .rollouts import Rollout, replay, roll_out
+from .schedule import steps_for
+from .session import Metrics, Session, route_counts, route_shares
+
+log = logging.getLogger(__name__)
+
+_VALUE_WIDTH = 128
+_FLAT_STEPS, _FLAT_SHARE = 10, 0.9
 
 
 @dataclass
 class _MicroBatch:
     rollouts: list[Rollout]
     advantages: Tensor  # [tokens]
+    returns: Tensor | None  # [tokens], what the value head should have said
     reference: Scores
-    old: Scores | None = None
+    old: Scores | None
 
 
 class PPO:
     name = "PPO"
 
     def __init__(self, session: Session) -> None:
-        """The modules' weights at this moment, the warm start's, become the KL reference."""
-        self._session, self._config = session, session.config.ppo
-        config = self._config
-        self._reference = copy.deepcopy(session.gpr).requires_grad_(False)
-        default_steps = steps_for(config.epochs, len(session.lessons), config.batch_size)
-        self.steps = default_steps if config.steps is None else config.steps
-        named = list(session.gpr.named_parameters())
-        groups = [
-            {"params": [p for name, p in named if ".controller." not in name], "lr": config.learning_rate},
-            {
-                "params": [p for name, p in named if ".controller." in name],
-                "lr": config.controller_learning_rate,
-            },
-        ]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+        """The weights at this moment, the warm start's, become the KL reference."""
+        self._session, learner = session, session.learner
+        self._config = config = session.config.ppo
+        self._batch_size = config.batch_size or 1
+        self.steps = ppo_steps(session)
+        self._reference = learner.frozen_copy()
+        self._value_head = _value_head(session) if config.advantages == "gae" else nn.Sequential()
+        self.weights = learner.weights() | dict(self._value_head.named_parameters("value"))
+        named = list(learner.gpr.named_parameters())
+        self.optimizer = adamw(
+            ([weight for name, weight in named if ".controller." not in name], config.learning_rate),
+            ([weight for name, weight in named if ".controller." in name], config.controller_learning_rate),
+            (learner.decoder_weights.values(), config.decoder_learning_rate),
+            (self._value_head.parameters(), config.value_learning_rate),
+        )
+        self._flat_shares: list[float] = []
 
     def step(self, step: int) -> Metrics:
         session, config = self._session, self._config
-        seed = derive_seed(session.config.seed, "ppo")
-        rows = batch_at(step, len(session.lessons), config.batch_size, seed)
-        groups = collect_rollouts(session, rows, derive_seed(seed, step))
-        if not groups:
+        groups = self._collect(step)
+        summary = self._summarise(list(groups.values()))
+        if not summary:
             return {}
-        totals = torch.tensor([[rollout.reward.total for rollout in group] for group in groups])
-        correct = torch.tensor([[rollout.reward.task > 0 for rollout in group] for group in groups])
-        advantages = group_advantages(totals, correct).flatten().tolist()
-        rollouts = [rollout for group in groups for rollout in group]
+        # By a question's place in the whole batch, so that the updates do not depend on the number of processes.
+        count = min(config.minibatches, self._batch_size)
+        minibatches = [
+            self._prepare([g for place, g in groups.items() if place * count // self._batch_size == n], first=n == 0)
+            for n in range(count)
+        ]
+        updates = [update for _ in range(config.passes) for each in minibatches if (update := self._update(each))]
+        if session.learner.acting.in_training:
+            session.reader.forget_prompts()
+        self._watch_flat_groups(summary["flat_group_share"])
+        return summary | {name: fmean(update[name] for update in updates) for name in updates[0]}
 
-        weighted = list(zip(rollouts, advantages, strict=True))
-        count = min(config.minibatches, len(weighted))
-        minibatches = [self._prepare(weighted[number::count], first=number == 0) for number in range(count)]
-        updates = [self._update(minibatch) for _ in range(config.passes) for minibatch in minibatches]
-        return {
-            "accuracy": float(correct.float().mean()),
-            "reward": float(totals.mean()),
-            "cost_reward": fmean(rollout.reward.cost for rollout in rollouts),
-            "calibration_reward": fmean(rollout.reward.calibration for rollout in rollouts),
-            "length": fmean(len(rollout.tokens) for rollout in rollouts),
-            "flat_group_share": float((correct == correct[:, :1]).all(-1).float().mean()),
-            **route_share_metrics([rollout.trace.routes for rollout in rollouts]),
-            **{name: fmean(update[name] for update in updates) for name in updates[0]},
+    def _collect(self, step: int) -> dict[int, list[Rollout]]:
+        """This process's groups of rollouts, by their question's place in the batch."""
+        session, size = self._session, self._config.rollouts
+        seed = derive_seed(session.config.seed, "ppo")
+        rows = session.own_rows(step, len(session.lessons), self._batch_size, seed)
+        jobs = [(session.lessons[row].question, derive_seed(seed, step, p, n)) for p, row in rows for n in range(size)]
+        rollouts = roll_out(session, jobs, temperature=self._config.temperature, sample_routes=True)
+        groups = ([rollout for rollout in group if rollout] for group in batched(rollouts, size))
+        return {place: group for (place, _), group in zip(rows, groups, strict=True) if group}
+
+    def _summarise(self, groups: Sequence[list[Rollout]]) -> Metrics:
+        rollouts = [rollout for group in groups for rollout in group]
+        sums = {
+            "accuracy": sum(rollout.reward.task for rollout in rollouts),
+            "reward": sum(rollout.reward.total for rollout in rollouts),
+            "cost_reward": sum(rollout.reward.cost for rollout in rollouts),
+            "calibration_reward": sum(rollout.reward.calibration for rollout in rollouts),
+            "length": sum(len(rollout.tokens) for rollout in rollouts),
+            "flat_group_share": sum(len(group) for group in groups if len({r.reward.task for r in group}) == 1),
         }
+        counts = route_counts(rollout.trace.routes for rollout in rollouts)
+        totals = self._session.team.total(sums | counts | {"rollouts": len(rollouts)})
+        if not totals["rollouts"]:
+            return {}
+        means = {name: totals[name] / totals["rollouts"] for name in sums}
+        return {"rollouts": totals["rollouts"], **means, **route_shares(totals)}
 
     @torch.no_grad()
-    def _prepare(self, weighted: Sequence[tuple[Rollout, float]], first: bool) -> list[_MicroBatch]:
+    def _prepare(self, groups: Sequence[list[Rollout]], first: bool) -> list[_MicroBatch]:
         """Old log-probabilities come from the training pass itself, as in bfloat16 the decode loop's differ
         slightly. The first minibatch needs no pass for them: its update sees the same weights."""
-        budget = self._session.config.runtime.micro_batch_tokens
+        session, config = self._session, self._config
+        centred, has_signal = {}, {}
+        for group in groups:
+            totals = torch.tensor([[rollout.reward.total for rollout in group]])
+            correct = torch.tensor([[rollout.reward.task > 0 for rollout in group]])
+            for rollout, advantage in zip(group, group_advantages(totals, correct)[0].tolist(), strict=True):
+                centred[id(rollout)], has_signal[id(rollout)] = advantage, bool(correct.any())
         prepared = []
-        for batch in within_token_budget(weighted, lambda pair: len(pair[0].tokens), budget):
-            rollouts = [rollout for rollout, _ in batch]
-            advantages = torch.cat([torch.full((len(rollout.tokens),), value) for rollout, value in batch])
-            reference = self._replay(self._reference, rollouts)
-            old = None if first else self._replay(self._session.gpr, rollouts)
-            prepared.append(_MicroBatch(rollouts, advantages.to(reference.routes.device), reference, old))
+        ordered = (rollout for group in groups for rollout in sorted(group, key=lambda each: len(each.tokens)))
+        for rollouts in session.micro_batches(ordered):
+            contexts, lengths = session.contexts(rollouts), [len(rollout.tokens) for rollout in rollouts]
+            reference, device = self._replay(self._reference, contexts, rollouts), session.learner.acting.device
+            is_gae = config.advantages == "gae"
+            old = self._replay(session.acting, contexts, rollouts) if is_gae or not first else None
+            advantages = torch.tensor([centred[id(r)] for r in rollouts]).repeat_interleave(torch.tensor(lengths))
+            returns = None
+            if is_gae and old is not None:
+                values = self._values(old).cpu()
+                rows = [
+                    generalised_advantages(rollout.reward.total, row, config.discount, config.gae_lambda)
+                    for rollout, row in zip(rollouts, values.split(lengths), strict=True)
+                ]
+                returns = (torch.cat(rows) + values).to(device)
+                advantages = torch.cat([row * has_signal[id(r)] for r, row in zip(rollouts, rows, strict=True)])
+            prepared.append(
+                _MicroBatch(rollouts, advantages.to(device), returns, reference.detached(), old and old.detached())
+            )
         return prepared
 
     def _update(self, minibatch: Sequence[_MicroBatch]) -> Metrics:
-        config = self._config
-        tokens = sum(len(batch.advantages) for batch in minibatch)
-        metrics: Metrics = defaultdict(float)
-        for batch in minibatch:
-            new = self._replay(self._session.gpr, batch.rollouts)
+        session, config = self._session, self._config
+        if not (tokens := sum(session.team.gather(sum(len(batch.advantages) for batch in minibatch)))):
+            return {}
+        metrics: Counter[str] = Counter()
+
+        def loss_of(batch: _MicroBatch) -> Tensor:
+            new = self._replay(session.learning, session.contexts(batch.rollouts), batch.rollouts)
             old = batch.old = batch.old or new.detached()
             per_token = {
                 "token_loss": clipped_policy_loss(new.log_probs, old.log_probs, batch.advantages, config.clip),
@@ -106,13 +154,58 @@ class PPO:
                 "route_kl": exact_kl(new.route_distributions, batch.reference.route_distributions).sum(-1),
                 "route_entropy": entropy(new.route_distributions).mean(-1),
                 "clip_fraction": is_clipped(new.log_probs, old.log_probs, config.clip),
+                "route_clip_fraction": is_clipped(new.route_log_probs, old.route_log_probs, config.clip)
+                .float()
+                .mean(-1),
             }
+            if batch.returns is not None:
+                per_token["value_loss"] = (self._values(new) - batch.returns).square()
             mean = {name: values.sum() / tokens for name, values in per_token.items()}
-            loss = mean["token_loss"] + mean["route_loss"] - config.route_entropy_weight * mean["route_entropy"]
-            (loss + config.kl_weight * (mean["token_kl"] + mean["route_kl"])).backward()
-            for name, value in mean.items():
-                metrics[name] += value.item()
-        return {**metrics, "gradient_norm": self._session.update(self.optimizer)}
+            metrics.update(dict(zip(mean, torch.stack(list(mean.values())).tolist(), strict=True)))
+            return (
+                mean["token_loss"]
+                + mean["route_loss"]
+                + config.kl_weight * (mean["token_kl"] + mean["route_kl"])
+                - config.route_entropy_weight * mean["route_entropy"]
+                + config.value_weight * mean.get("value_loss", 0)
+            )
 
-    def _replay(self, gpr: GPRModules, rollouts: Sequence[Rollout]) -> Scores:
-        return replay(self._session.reader.backbone, gpr, rollouts, self._config.temperature)
+        norm = session.learner.update(self.optimizer, minibatch, loss_of)
+        return {**session.team.total(metrics), "gradient_norm": norm}
+
+    def _replay(self, scorer: Scorer, contexts: Sequence[Context], rollouts: Sequence[Rollout]) -> Scores:
+        responses, traces = [each.tokens for each in rollouts], [each.trace for each in rollouts]
+        return replay(scorer, contexts, responses, traces, self._config.temperature)
+
+    def _values(self, scores: Scores) -> Tensor:
+        assert scores.states is not None
+        values: Tensor = self._value_head(normalise(scores.states))
+        return values[:, 0]
+
+    def _watch_flat_groups(self, share: float) -> None:
+        self._flat_shares.append(share)
+        if len(self._flat_shares) % _FLAT_STEPS == 0 and fmean(self._flat_shares[-_FLAT_STEPS:]) > _FLAT_SHARE:
+            log.warning(
+                "For %d steps, over %.0f%% of the questions had rollouts that were all right or all wrong, which "
+                "teach nothing about accuracy. Raise ppo.rollouts, or use rows that the model sometimes solves.",
+                _FLAT_STEPS,
+                100 * _FLAT_SHARE,
+            )
+
+
+def ppo_steps(session: Session) -> int:
+    config = session.config.ppo
+    return (
+        steps_for(config.epochs, len(session.lessons), config.batch_size or 1) if config.steps is None else config.steps
+    )
+
+
+def _value_head(session: Session) -> nn.Sequential:
+    """It reads the final hidden state without shaping it, and is no part of a checkpoint."""
+    backbone = session.learner.acting
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(session.config.seed)
+        first, last = nn.Linear(backbone.hidden_size, _VALUE_WIDTH), nn.Linear(_VALUE_WIDTH, 1)
+    nn.init.zeros_(last.weight)
+    nn.init.zeros_(last.bias)
+    return nn.Sequential(first, nn.GELU(), last).to(backbone.device)

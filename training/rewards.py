@@ -4,6 +4,7 @@ As raw sums over tokens, a long right answer could score below a short wrong one
 over layers and divided by the token cap, and calibration is averaged over the response.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -35,3 +36,10 @@ def group_advantages(totals: Tensor, correct: Tensor) -> Tensor:
     with no right answer gets none: there, the shortest surrender would win.
     """
     return (totals - totals.mean(-1, keepdim=True)) * correct.any(-1, keepdim=True)
+
+
+def generalised_advantages(total: float, values: Tensor, discount: float, smoothing: float) -> Tensor:
+    """[tokens] GAE for one response, which earns `total` at its last token, from the value of each token's state."""
+    errors = torch.cat([discount * values[1:], values.new_tensor([total])]) - values
+    backwards = accumulate(reversed(errors.tolist()), lambda later, error: error + discount * smoothing * later)
+    return values.new_tensor(list(backwards)[::-1])

@@ -5,43 +5,41 @@ from dataclasses import dataclass
 
 import torch
 
-from ..core.hashing import derive_seed
+from ..core.iterables import batched
+from ..core.records import Question
 from ..grading import grade
-from ..models.backbone import Backbone
 from ..models.contexts import Context
 from ..models.decoding import Trace, decode
-from ..models.gpr import GPRModules
 from ..models.policy import Policy
 from ..models.routing import RouteChoice
-from ..models.scoring import Scores, previous_step, score
+from ..models.scoring import Scorer, Scores, previous_step
 from .rewards import Reward, reward
 from .session import Session
 
 
 @dataclass(frozen=True)
 class Rollout:
-    context: Context
+    question: Question
+    prompt_length: int
     tokens: list[int]
     trace: Trace
     reward: Reward
 
 
-def collect_rollouts(session: Session, rows: Sequence[int], seed: int) -> list[list[Rollout]]:
-    """A group of graded rollouts for each row that can be asked."""
-    config, cap = session.config, session.ask.max_new_tokens
-    jobs = [job for job in session.read(rows) for _ in range(config.ppo.rollouts)]
-    rollouts = []
-    for start in range(0, len(jobs), config.runtime.decode_batch_size):
-        batch = jobs[start : start + config.runtime.decode_batch_size]
-        completions = decode(
-            Policy(session.reader, session.gpr, sample_routes=True),
-            [context for _, context in batch],
-            [derive_seed(seed, place) for place in range(start, start + len(batch))],
-            temperature=config.ppo.temperature,
-            max_new_tokens=cap,
-        )
-        for (row, context), completion in zip(batch, completions, strict=True):
-            question, trace = session.lessons[row].question, completion.trace
+def roll_out(
+    session: Session, jobs: Sequence[tuple[Question, int]], *, temperature: float, sample_routes: bool
+) -> list[Rollout | None]:
+    """A graded response for each question and seed, or None where the question cannot be asked."""
+    cap, rollouts = session.ask.max_new_tokens, dict[int, Rollout]()
+    policy = Policy(session.reader, session.learner.gpr, sample_routes)
+    for batch in batched(enumerate(jobs), session.config.runtime.decode_batch_size or 1):
+        contexts = session.read(question for _, (question, _) in batch)
+        if not (usable := [(place, question, seed) for place, (question, seed) in batch if question in contexts]):
+            continue
+        rows, seeds = [contexts[question] for _, question, _ in usable], [seed for _, _, seed in usable]
+        completions = decode(policy, rows, seeds, temperature=temperature, max_new_tokens=cap)
+        for (place, question, _), context, completion in zip(usable, rows, completions, strict=True):
+            trace = completion.trace
             assert trace is not None
             verdict = grade(
                 session.reader.tokenizer.text(completion.tokens),
@@ -50,17 +48,22 @@ def collect_rollouts(session: Session, rows: Sequence[int], seed: int) -> list[l
                 question=question.text,
                 truncated=completion.truncated,
             )
-            earned = reward(verdict.correct, trace.routes, trace.uncertainty, cap, config.reward)
-            rollouts.append(Rollout(context, completion.tokens, trace, earned))
-    return [rollouts[start : start + config.ppo.rollouts] for start in range(0, len(jobs), config.ppo.rollouts)]
+            earned = reward(verdict.correct, trace.routes, trace.uncertainty, cap, session.config.reward)
+            rollouts[place] = Rollout(question, context.length, completion.tokens, trace, earned)
+    return [rollouts.get(place) for place in range(len(jobs))]
 
 
-def replay(backbone: Backbone, gpr: GPRModules, rollouts: Sequence[Rollout], temperature: float) -> Scores:
-    """Score the rollouts' tokens and routes in the very states that they were chosen in."""
-    responses = [rollout.tokens for rollout in rollouts]
-    uncertainty = torch.cat([rollout.trace.uncertainty for rollout in rollouts])
+def replay(
+    scorer: Scorer,
+    contexts: Sequence[Context],
+    responses: Sequence[list[int]],
+    traces: Sequence[Trace],
+    temperature: float,
+) -> Scores:
+    """Score responses' tokens and routes in the very states that they were chosen in."""
+    uncertainty, device = torch.cat([trace.uncertainty for trace in traces]), scorer.backbone.device
     choice = RouteChoice(
-        uncertainty=previous_step(uncertainty, [len(response) for response in responses]).to(backbone.device),
-        replay=torch.cat([rollout.trace.routes for rollout in rollouts]).to(backbone.device),
+        uncertainty=previous_step(uncertainty, [len(response) for response in responses]).to(device),
+        replay=torch.cat([trace.routes for trace in traces]).to(device),
     )
-    return score(backbone, gpr, [rollout.context for rollout in rollouts], responses, choice, temperature)
+    return scorer.score(contexts, responses, choice, temperature)

@@ -19,9 +19,11 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> list[int]:
     return list(np.random.default_rng(derive_seed(seed, epoch)).permutation(rows).tolist())
 
 
-def batch_at(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
-    """Row numbers from an endless series of shuffled epochs."""
+def batch_at(step: int, rows: int, batch_size: int, seed: int | None) -> list[int]:
+    """Row numbers from an endless series of epochs: each shuffled anew, or with no seed in the rows' own order."""
     places = range(step * batch_size, (step + 1) * batch_size)
+    if seed is None:
+        return [place % rows for place in places]
     return [_epoch_order(rows, seed, place // rows)[place % rows] for place in places]
 
 

@@ -1,19 +1,19 @@
 """`train`: from a curriculum folder to a checkpoint."""
 
-import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.claims import claim
-from ..core.errors import GproError, UsageError
-from ..core.hashing import content_key
+from ..core.environment import read_environment
+from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
-from ..core.settings import AskSettings
-from ..data.curriculum_folder import Manifest, read_lessons, read_manifest
-from ..models.catalog import ModelSpec, resolve_model
+from ..models.checkpoint_format import TrainOutcome, read_checkpoint_description
 from .config import TrainConfig, read_config
+from .logs import CHECKPOINT_LOGS, Record, read_log
+from .plan import TrainPlan, make_plan
+from .tracking import check_trackers
 
 if TYPE_CHECKING:
     from ..models.loading import ModelLoader
@@ -23,40 +23,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainResult:
-    """`warm_start` and `ppo` hold each step's metrics, ready for `pandas.DataFrame`."""
+    """The three lists hold a record a step or validation, ready for `pandas.DataFrame`."""
 
     checkpoint: Path
-    warm_start: list[dict[str, float]]
-    ppo: list[dict[str, float]]
+    outcome: TrainOutcome
+    warm_start: list[Record]
+    ppo: list[Record]
+    validation: list[Record]
 
-
-@dataclass(frozen=True)
-class TrainPlan:
-    """Everything that decides the weights, and the folders named after it."""
-
-    curriculum: Path
-    manifest: Manifest
-    model: ModelSpec
-    ask: AskSettings
-    config: TrainConfig
-    layout: Layout
-
-    def _key(self, *unrelated: str) -> str:
-        config = self.config.model_dump(exclude={"runtime", *unrelated})
-        return content_key(self.manifest.id, self.model.identity, self.ask.model_dump(), config)[:10]
-
-    @property
-    def warm_start_folder(self) -> Path:
-        """Shared by runs that differ only in PPO."""
-        return self.layout.training / f"warm-start-{self._key('ppo', 'reward')}"
-
-    @property
-    def ppo_folder(self) -> Path:
-        return self.layout.training / f"ppo-{self._key()}"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.layout.checkpoints.folder / f"gpr-{self._key()}"
+    @classmethod
+    def of(cls, checkpoint: Path) -> "TrainResult":
+        logs = {name: read_log(checkpoint / file) for name, file in CHECKPOINT_LOGS.items()}
+        return cls(checkpoint, read_checkpoint_description(checkpoint).outcome, **logs)
 
 
 def train(
@@ -66,48 +44,38 @@ def train(
     curriculum: PathLike | None = None,
     config: PathLike | TrainConfig | None = None,
     steps: int | None = None,
+    tune: str | None = None,
+    without: Sequence[str] = (),
+    processes: int | None = None,
     loader: "ModelLoader | None" = None,
 ) -> TrainResult:
-    """Warm-start GPR modules on a curriculum, then run `steps` of PPO. A rerun resumes."""
-    plan = _plan(Layout.at(workspace), model, curriculum, config, steps)
-    with claim(plan.ppo_folder.with_suffix(".lock"), "This training run"):
-        if plan.checkpoint.is_dir():
-            log.info("This run is already finished.")
-        else:
-            from .fitting import fit  # Imports torch, which a mistyped argument should not wait for.
+    """Warm-start GPR modules on a curriculum, then run `steps` of PPO. A rerun resumes.
 
-            fit(plan, read_lessons(plan.curriculum, plan.manifest.files["train"]), loader)
-    plan.layout.checkpoints.set_latest(plan.checkpoint)
-    return TrainResult(plan.checkpoint, _read_log(plan.warm_start_folder), _read_log(plan.ppo_folder))
-
-
-def _plan(
-    layout: Layout,
-    model: PathLike | None,
-    curriculum: PathLike | None,
-    config: PathLike | TrainConfig | None,
-    steps: int | None,
-) -> TrainPlan:
+    `processes` defaults to one for each GPU. Under torchrun or Slurm, call this in every process.
+    """
     if not isinstance(config, TrainConfig):
-        config = TrainConfig() if config is None else read_config(Path(config).expanduser())
-    if steps is not None:
-        if steps < 0:
-            raise UsageError("--steps cannot be negative.")
-        config = config.model_copy(update={"ppo": config.ppo.model_copy(update={"steps": steps})})
-    folder = layout.curricula.latest() if curriculum is None else Path(curriculum).expanduser()
-    if folder is None:
-        raise GproError(f"{layout.root} has no curriculum. Run `gpro-data build-curriculum`, or give --curriculum.")
-    manifest = read_manifest(folder)
-    spec = resolve_model(model or manifest.model, layout)
-
-    ask, own_fit = manifest.ask, spec.ask.image_fit
-    mined_fit = own_fit.model_copy(update={"max_pixels": ask.image_fit.max_pixels})
-    if ask.image_fit != (own_fit if own_fit.square else mined_fit):
-        log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
-        ask = ask.model_copy(update={"image_fit": own_fit})
-    return TrainPlan(folder, manifest, spec, ask, config, layout)
+        config = TrainConfig() if config is None else read_config(config)
+    without = [without] if isinstance(without, str) else without
+    config = config.changed(tune=tune, without=(*config.without, *without), ppo={"steps": steps})
+    if processes is not None and processes < 1:
+        raise UsageError("--processes must be at least 1.")
+    check_trackers(config.runtime.trackers)
+    plan = make_plan(Layout.at(workspace), model, curriculum, config)
+    if plan.checkpoint.is_dir():
+        log.info("This run is already finished.")
+    else:
+        _carry_out(plan, processes, loader)
+    if read_environment().rank == 0:
+        plan.layout.checkpoints.set_latest(plan.checkpoint)
+    return TrainResult.of(plan.checkpoint)
 
 
-def _read_log(folder: Path) -> list[dict[str, float]]:
-    path = folder / "log.jsonl"
-    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.is_file() else []
+def _carry_out(plan: TrainPlan, processes: int | None, loader: "ModelLoader | None") -> None:
+    # These import torch, which a mistyped argument should not wait for.
+    from .fitting import fit
+    from .launch import launch, processes_to_start
+
+    if (count := processes_to_start(processes or (1 if loader else None))) > 1:
+        launch(plan, count)
+    else:
+        fit(plan, loader)

@@ -5,23 +5,25 @@ should take each path.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from ..core.errors import GproError
 from ..core.hashing import derive_seed
-from ..core.records import Route
+from ..core.records import Question, Route
 from ..data.curriculum_folder import Lesson
-from ..models.contexts import Context, within_token_budget
 from ..models.routing import RouteChoice, route_noise
-from ..models.scoring import Scores, estimate_uncertainty, previous_step, score
-from .config import RouteBudgets
+from ..models.scoring import Scorer, Scores, previous_step
+from .config import TrainConfig
+from .learner import adamw
 from .losses import budget_penalty
-from .schedule import batch_at, steps_for
-from .session import Metrics, Session, route_share_metrics
+from .schedule import steps_for
+from .session import Metrics, Session, route_counts, route_shares
 
 log = logging.getLogger(__name__)
 
@@ -31,96 +33,107 @@ KEPT_SHARE = 0.5
 
 @dataclass(frozen=True)
 class _Example:
-    lesson: Lesson
-    context: Context
-    target: list[int]
+    question: Question
+    prompt_length: int
+    tokens: list[int]
+    budget: list[float]
     seed: int
 
 
-def route_budget(lesson: Lesson, budgets: RouteBudgets) -> list[float]:
-    budget = list(getattr(budgets, lesson.kind))
-    if not lesson.question.pictures:
-        budget[Route.FAST] += budget[Route.PERCEPTION]
-        budget[Route.PERCEPTION] = 0.0
-    return budget
+def route_budgets(lessons: Sequence[Lesson], config: TrainConfig) -> list[list[float]]:
+    """Each row's route shares. Without labels all rows get the same mix; a closed path's share goes to the fast one."""
+    budgets = [list(getattr(config.warm_start.budgets, lesson.kind)) for lesson in lessons]
+    if "labels" in config.without:
+        mix = [fmean(shares) for shares in zip(*budgets, strict=True)]
+        budgets = [list(mix) for _ in lessons]
+    for lesson, budget in zip(lessons, budgets, strict=True):
+        for route in (Route.PERCEPTION, Route.REASONING):
+            if route.name.lower() in config.without or (route is Route.PERCEPTION and not lesson.question.pictures):
+                budget[Route.FAST], budget[route] = budget[Route.FAST] + budget[route], 0.0
+    return budgets
 
 
 class WarmStart:
     name = "Warm start"
 
     def __init__(self, session: Session) -> None:
-        self._session, self._config = session, session.config.warm_start
-        self._targets: dict[int, list[int]] = {}
-        for row, lesson in enumerate(session.lessons):
+        self._session, self._config, learner = session, session.config.warm_start, session.learner
+        self._batch_size = self._config.batch_size or 1
+        self.targets: list[tuple[Lesson, list[int]]] = []
+        for lesson in session.lessons:
             candidates = map(session.reader.tokenizer.response, lesson.targets)
             if target := next((ids for ids in candidates if len(ids) <= session.ask.max_new_tokens), None):
-                self._targets[row] = target
-        self._rows = list(self._targets)
-        if not self._rows:
+                self.targets.append((lesson, target))
+        if self._config.epochs and not self.targets:
             raise GproError(
                 "No curriculum row has a right response within the token cap to warm-start from. "
                 "Mine with more --rollouts, or label with a teacher, which writes solutions."
             )
-        if left_out := len(session.lessons) - len(self._rows):
+        if self._config.epochs and (left_out := len(session.lessons) - len(self.targets)):
             log.info("%d rows have no right response within the token cap; only PPO trains on them.", left_out)
-        self.steps = steps_for(self._config.epochs, len(self._rows), self._config.batch_size)
-        self.optimizer = torch.optim.AdamW(
-            session.gpr.parameters(), self._config.learning_rate, weight_decay=0, fused=True
+        self._budgets = route_budgets([lesson for lesson, _ in self.targets], session.config)
+        self.steps = steps_for(self._config.epochs, len(self.targets), self._batch_size)
+        self.weights = learner.weights()
+        self.optimizer = adamw(
+            (learner.gpr.parameters(), self._config.learning_rate),
+            (learner.decoder_weights.values(), self._config.decoder_learning_rate),
         )
 
     def step(self, step: int) -> Metrics:
-        examples = self._examples(step)
-        if not examples:
+        session, examples = self._session, self._examples(step)
+        whole = session.team.total({"rows": len(examples), "tokens": sum(len(each.tokens) for each in examples)})
+        if not whole["rows"]:
             return {}
-        tokens = sum(len(example.target) for example in examples)
-        metrics, routes = {"loss": 0.0, "budget_penalty": 0.0}, []
-        for batch in self._micro_batches(examples):
-            scores = self._score(batch, sample_routes=True)
-            budgets = [route_budget(example.lesson, self._config.budgets) for example in batch]
-            penalties = budget_penalty(
-                scores.route_distributions,
-                [len(example.target) for example in batch],
-                torch.tensor(budgets, device=scores.routes.device),
-            )
-            loss, penalty = -scores.log_probs.sum() / tokens, penalties.sum() / len(examples)
-            (loss + self._config.budget_weight * penalty).backward()
-            metrics["loss"] += loss.item()
-            metrics["budget_penalty"] += penalty.item()
-            routes.append(scores.routes)
-        return metrics | route_share_metrics(routes) | {"gradient_norm": self._session.update(self.optimizer)}
+        sums: Counter[str] = Counter()
+
+        def loss_of(batch: Sequence[_Example]) -> Tensor:
+            scores = self._score(session.learning, batch, sample_routes=True)
+            budgets = torch.tensor([example.budget for example in batch], device=scores.routes.device)
+            penalties = budget_penalty(scores.route_distributions, [len(example.tokens) for example in batch], budgets)
+            loss, penalty = -scores.log_probs.sum() / whole["tokens"], penalties.sum() / whole["rows"]
+            sums.update({"loss": loss.item(), "budget_penalty": penalty.item(), **route_counts([scores.routes])})
+            return loss + self._config.budget_weight * penalty
+
+        norm = session.learner.update(self.optimizer, list(session.micro_batches(examples)), loss_of)
+        totals = session.team.total(sums)
+        return (
+            {name: totals[name] for name in ("loss", "budget_penalty")} | route_shares(totals) | {"gradient_norm": norm}
+        )
 
     @torch.no_grad()
     def argmax_keeps_routes(self) -> bool:
         """Whether always taking the likeliest route still uses the slow paths about as they were trained."""
-        batches = [batch for step in range(4) for batch in self._micro_batches(self._examples(step))]
-        if not batches:
+        if not self.steps:
             return False
+        session = self._session
+        batches = [batch for step in range(min(2, self.steps)) for batch in session.micro_batches(self._examples(step))]
         sampled, likeliest = (
-            route_share_metrics([self._score(batch, sample_routes).routes for batch in batches])
-            for sample_routes in (True, False)
+            route_shares(
+                session.team.total(route_counts(self._score(session.acting, b, sample).routes for b in batches))
+            )
+            for sample in (True, False)
         )
         return all(likeliest[name] >= KEPT_SHARE * share for name, share in sampled.items())
 
     def _examples(self, step: int) -> list[_Example]:
         session, seed = self._session, derive_seed(self._session.config.seed, "warm start")
-        rows = [self._rows[place] for place in batch_at(step, len(self._rows), self._config.batch_size, seed)]
-        return [
-            _Example(session.lessons[row], context, self._targets[row], derive_seed(seed, step, row))
-            for row, context in session.read(rows)
-        ]
+        examples = []
+        for place, row in session.own_rows(step, len(self.targets), self._batch_size, seed):
+            lesson, target = self.targets[row]
+            for question, context in session.read([lesson.question], prefill=False).items():
+                examples.append(
+                    _Example(question, context.length, target, self._budgets[row], derive_seed(seed, step, place))
+                )
+        return sorted(examples, key=lambda example: len(example.tokens))
 
-    def _micro_batches(self, examples: Sequence[_Example]) -> list[list[_Example]]:
-        budget = self._session.config.runtime.micro_batch_tokens
-        return list(within_token_budget(examples, lambda example: len(example.target), budget))
-
-    def _score(self, batch: Sequence[_Example], sample_routes: bool) -> Scores:
-        backbone, gpr = self._session.reader.backbone, self._session.gpr
-        contexts, targets = [example.context for example in batch], [example.target for example in batch]
-        lengths = [len(target) for target in targets]
+    def _score(self, scorer: Scorer, batch: Sequence[_Example], sample_routes: bool) -> Scores:
+        contexts, targets = self._session.contexts(batch), [example.tokens for example in batch]
         noise: Tensor | None = None
         if sample_routes:
-            noise = torch.cat([route_noise(e.seed, len(e.target), len(gpr.layers)) for e in batch])
-            noise = noise.to(backbone.device)
-        uncertainty = estimate_uncertainty(backbone, gpr, contexts, targets, noise)
-        choice = RouteChoice(previous_step(uncertainty, lengths), noise, straight_through=True)
-        return score(backbone, gpr, contexts, targets, choice)
+            noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
+            noise = noise.to(scorer.backbone.device)
+        uncertainty = self._session.acting.estimate_uncertainty(contexts, targets, noise)
+        lengths = [len(target) for target in targets]
+        return scorer.score(
+            contexts, targets, RouteChoice(previous_step(uncertainty, lengths), noise, straight_through=True)
+        )

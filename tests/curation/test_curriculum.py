@@ -14,22 +14,59 @@ from gpro_data.data.curriculum_folder import read_lessons, read_manifest
 from gpro_data.data.images import decode_image, pixel_digest
 
 
-def pool(perception, reasoning, solved, pass_rate=lambda number: 0.25):
+def pool(perception, reasoning, solved, pass_rate=lambda n: 0.25, source=lambda n: "a", group=lambda n: None):
     counts = {"perception": perception, "reasoning": reasoning, "solved": solved}
-    rows = [(f"{kind}-{n}", kind, pass_rate(n)) for kind, count in counts.items() for n in range(count)]
-    return pl.DataFrame(rows, {"sample_id": pl.String, "kind": pl.String, "pass_rate": pl.Float64}, orient="row")
+    rows = [
+        (f"{kind}-{n}", kind, None if kind == "solved" else pass_rate(n), source(n), group(n) or f"{kind}-{n}")
+        for kind, count in counts.items()
+        for n in range(count)
+    ]
+    schema = dict.fromkeys(("sample_id", "kind", "pass_rate", "source", "group_id"), pl.String)
+    return pl.DataFrame(rows, schema | {"pass_rate": pl.Float64}, orient="row")
+
+
+def numbers(sample_ids, failures_only=False):
+    return [int(each.partition("-")[2]) for each in sample_ids if not (failures_only and each.startswith("solved"))]
 
 
 def kinds(selection):
     return Counter(sample_id.partition("-")[0] for sample_id in selection.sample_ids)
 
 
-@given(st.tuples(*[st.integers(0, 30)] * 3), st.integers(1, 200), st.integers(0, 5))
-def test_the_size_is_exact_and_repeats_are_capped(counts, size, seed):
+@given(st.tuples(*[st.integers(0, 60)] * 3), st.integers(1, 400), st.integers(0, 5), st.integers(1, 9))
+def test_the_size_is_exact_repeats_are_capped_and_validation_shares_no_group(counts, size, seed, step):
     assume(size <= MAX_REPEATS * sum(counts))
-    chosen = select_rows(pool(*counts), size, seed).sample_ids
-    assert len(chosen) == size
-    assert max(Counter(chosen).values()) <= MAX_REPEATS
+    rows = pool(
+        *counts, lambda n: [0, 0.5, None][n % step % 3], lambda n: "abc"[n * n % step % 3], lambda n: f"g{n // 2}"
+    )
+    selection = select_rows(rows, size, seed)
+    assert len(selection.sample_ids) == size
+    assert max(Counter(selection.sample_ids).values()) <= MAX_REPEATS
+    assert not {n // 2 for n in numbers(selection.sample_ids)} & {n // 2 for n in numbers(selection.validation_ids)}
+    assert selection == select_rows(rows.reverse(), size, seed)
+
+
+def test_never_solved_rows_are_limited_unless_nothing_else_can_fill_their_places():
+    limited = select_rows(pool(1000, 1000, 500, pass_rate=lambda n: 0 if n % 10 else 0.5), 500, seed=0)
+    assert sum(n % 10 > 0 for n in numbers(limited.sample_ids, failures_only=True)) == 200
+    assert limited.notes == []
+    forced = select_rows(pool(1000, 1000, 500, pass_rate=lambda n: 0), 500, seed=0)
+    assert kinds(forced)["perception"] == 200 and "never-solved ones fill 200" in forced.notes[0]
+
+
+def test_sources_are_balanced_as_far_as_a_small_one_reaches():
+    rows = pool(3000, 3000, 3000, source=lambda n: "tiny" if n < 10 else "small" if n < 500 else "large")
+    drawn = Counter(min((n >= 10) + (n >= 500), 2) for n in numbers(select_rows(rows, 900, seed=0).sample_ids))
+    assert 20 <= drawn[0] <= 30 and abs(drawn[1] - drawn[2]) <= 3
+
+
+@pytest.mark.parametrize("order", ["easy-first", "hard-first"])
+def test_an_order_sorts_the_same_rows_by_pass_rate(order):
+    rows = pool(50, 50, 50, pass_rate=lambda n: n % 4 / 4)
+    ordered = select_rows(rows, 100, 0, order).sample_ids
+    rates = [1 if each.startswith("solved") else n % 4 / 4 for each, n in zip(ordered, numbers(ordered), strict=True)]
+    assert rates == sorted(rates, reverse=order == "easy-first")
+    assert Counter(ordered) == Counter(select_rows(rows, 100, 0).sample_ids)
 
 
 def test_kinds_come_in_their_shares():
@@ -40,8 +77,10 @@ def test_kinds_come_in_their_shares():
 
 def test_a_short_kind_is_filled_from_the_rest_and_said():
     selection = select_rows(pool(5, 500, 500), 200, seed=0)
-    assert kinds(selection) == {"perception": 20, "reasoning": 120, "solved": 60}
-    assert "Only 5 perception rows" in selection.notes[0]
+    left = 5 - sum(each.startswith("perception") for each in selection.validation_ids)
+    assert kinds(selection)["perception"] == MAX_REPEATS * left
+    assert kinds(selection)["reasoning"] == pytest.approx(2 * kinds(selection)["solved"], abs=2)
+    assert f"Only {left} perception rows" in selection.notes[0]
 
 
 def test_hard_rows_are_oversampled():
@@ -90,22 +129,34 @@ def test_the_folder_holds_its_rows_images_and_settings(curriculum):
 def test_the_folder_loads_with_the_datasets_library(curriculum, tmp_path):
     import datasets
 
-    rows = datasets.load_dataset(str(curriculum), split="train", cache_dir=str(tmp_path))
-    assert len(rows) == 24
-    assert rows[0]["images"][0].size == (56, 56)
+    splits = datasets.load_dataset(str(curriculum), cache_dir=str(tmp_path))
+    assert {name: len(rows) for name, rows in splits.items()} == {
+        "train": 24,
+        "validation": read_manifest(curriculum).validation_rows,
+    }
+    assert splits["train"][0]["images"][0].size == (56, 56)
+    train, validation = ({digest for row in rows["image_digests"] for digest in row} for rows in splits.values())
+    assert validation and not train & validation
+
+
+def test_the_card_says_where_rows_and_labels_came_from_and_holds_no_path(curriculum, student):
+    card, manifest = (curriculum / "README.md").read_text(), read_manifest(curriculum)
+    for said in ("model-labelled", "| digits | 24 | Not recorded", "| probe |", manifest.prompt_hash, student.name):
+        assert said in card
+    assert str(student) not in card
 
 
 def test_the_same_seed_gives_the_same_bytes(mined):
     gpro_data.attribute("probe")
 
     def files(out, seed):
-        folder = gpro_data.build_curriculum(20, seed=seed, out=out).folder
+        folder = gpro_data.build_curriculum(20, seed=seed, formats=["trl", "verl"], out=out).folder
         return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     assert files("a", 1) == files("b", 1) != files("a", 2)
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "README.md"])
 def test_a_folder_with_other_files_is_never_replaced(mined, tmp_path, cli, name):
     gpro_data.attribute("probe")
     (tmp_path / "mine").mkdir()

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpro_data.core.errors import RowError
 from gpro_data.core.records import Message, Picture, Route
@@ -19,8 +20,9 @@ from gpro_data.models.decoding import decode
 from gpro_data.models.gpr import GPRModules
 from gpro_data.models.hub import model_folder
 from gpro_data.models.policy import Policy
-from gpro_data.training.rewards import Reward
-from gpro_data.training.rollouts import Rollout, replay
+from gpro_data.models.replaying import Pace
+from gpro_data.models.scoring import Scorer
+from gpro_data.training.rollouts import replay
 from support.datasets import noise_image, picture
 from support.tiny_models import tiny_qwen, tiny_qwen3
 
@@ -38,10 +40,12 @@ class Setup:
     def __post_init__(self):
         self.contexts = self.reader.read(self.messages, self.ask)
 
-    def decode(self, gpr=None, rows=None, temperature=0):
+    def decode(self, gpr=None, rows=None, temperature=0, **options):
         rows = range(len(self.contexts)) if rows is None else rows
         contexts = [self.contexts[row] for row in rows]
-        return decode(Policy(self.reader, gpr), contexts, rows, temperature=temperature, max_new_tokens=TOKENS)
+        return decode(
+            Policy(self.reader, gpr), contexts, rows, temperature=temperature, max_new_tokens=TOKENS, **options
+        )
 
     def gpr(self, spread=0.0):
         """With a spread, the paths and controllers really change the output. The window is short, so it slides."""
@@ -52,6 +56,9 @@ class Setup:
         for layer in gpr.layers:
             for linear in (layer.perception.out, layer.reasoning.out, layer.controller.head):
                 linear.weight.data += spread * torch.randn_like(linear.weight)
+        for name, weight in gpr.named_parameters():
+            if "norm" in name or "mlp.0" in name:
+                weight.data += spread * torch.randn_like(weight)
         return gpr
 
     def generate(self, message):
@@ -121,21 +128,45 @@ def test_padded_equals_alone(setup, temperature):
         torch.testing.assert_close(alone.trace.log_probs, padded.trace.log_probs, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("chunk", [1024, 5])
-def test_replayed_rollouts_give_ratio_one(setup, chunk, monkeypatch):
-    monkeypatch.setattr("gpro_data.models.scoring.LOGIT_CHUNK_TOKENS", chunk)
-    gpr = setup.gpr(spread=0.2)
-    completions = setup.decode(gpr, temperature=0.7)
-    rollouts = [
-        Rollout(context, c.tokens, c.trace, Reward(0, 0, 0, 0))
-        for context, c in zip(setup.contexts, completions, strict=True)
-    ]
-    scores = replay(setup.reader.backbone, gpr, rollouts, temperature=0.7)
+@pytest.mark.parametrize("variant", ["plain", "chunked, recomputed and through the prompts"])
+def test_replayed_rollouts_give_ratio_one(setup, variant, monkeypatch):
+    backbone, gpr = setup.reader.backbone, setup.gpr(spread=0.2)
+    rows = [0, 1, 2, 3, 0]
+    completions = setup.decode(gpr, rows, temperature=0.7)
+    scorer = Scorer(backbone, gpr)
+    if variant != "plain":
+        monkeypatch.setattr("gpro_data.models.scoring.LOGITS_AT_ONCE", 5 * backbone.vocabulary_size)
+        scorer = Scorer(backbone.with_stack(backbone.stack, in_training=True), gpr, recompute=True)
+    responses, traces = [c.tokens for c in completions], [c.trace for c in completions]
+    scores = replay(scorer, [setup.contexts[row] for row in rows], responses, traces, temperature=0.7)
     for name in ("log_probs", "route_log_probs"):
         ratio = (getattr(scores, name) - torch.cat([getattr(c.trace, name) for c in completions])).exp()
         torch.testing.assert_close(ratio, torch.ones_like(ratio), atol=5e-4, rtol=0)
     (scores.log_probs.sum() + scores.route_log_probs.sum()).backward()
     assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in gpr.parameters())
+
+
+def recorded(step):
+    """Stands in for a CUDA graph: only the first call's tensor operations run again, on the same tensors, and
+    reading a value back to the host is an error."""
+    graphs = []
+    return lambda: graphs[0]() if graphs else graphs.append(make_fx(lambda: step(), _allow_non_fake_inputs=True)())
+
+
+def test_a_step_that_is_recorded_once_and_replayed_decodes_the_same(setup, monkeypatch):
+    if setup.reader.backbone.layer_count > 4:
+        pytest.skip("Recording a full-size model takes long, and runs no other code.")
+    gpr = setup.gpr(spread=0.2)
+    early = {completion.tokens[2] for completion in setup.decode(gpr, temperature=0.8)[:2]}
+    monkeypatch.setattr(setup.reader.backbone, "stop_tokens", early)
+    expected = setup.decode(gpr, temperature=0.8)
+    assert len({len(completion.tokens) for completion in expected}) > 1
+    replayed = setup.decode(
+        gpr, temperature=0.8, pace=Pace(check_every=2, stretch=8, leaving_share=0.5, replayed=recorded)
+    )
+    for ours, theirs in zip(replayed, expected, strict=True):
+        assert ours.tokens == theirs.tokens
+        torch.testing.assert_close(vars(ours.trace), vars(theirs.trace), atol=5e-4, rtol=0)
 
 
 def test_a_row_without_an_image_never_takes_the_perception_path(setup):

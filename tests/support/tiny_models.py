@@ -36,8 +36,12 @@ _SHARED_TEXT_SETTINGS = (
 _VISION_TOKEN_SETTINGS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+# Hidden size, FFN size, layers, heads, key heads, vocabulary, and whether the embeddings are tied.
+QWEN_SIZES = {"3b": (2048, 11008, 36, 16, 2, 151936, True), "7b": (3584, 18944, 28, 28, 4, 152064, False)}
+
+
+def byte_tokenizer(filler=0):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{number}" for number in range(filler)]
     tokenizer = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -84,6 +88,44 @@ def tiny_qwen(seed=0, spread=0.2):
         hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=QWEN_TEMPLATE
     )
     return model, processor
+
+
+def full_size_qwen(size, device):
+    """Qwen2.5-VL-3B or 7B in bfloat16, with random weights. On the meta device it takes no memory."""
+    hidden, ffn, layers, heads, key_heads, vocabulary, tied = QWEN_SIZES[size]
+    tokenizer = byte_tokenizer(filler=151_400)
+    ids = tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"])
+    config = hf.Qwen2_5_VLConfig(
+        text_config={
+            "vocab_size": vocabulary,
+            "hidden_size": hidden,
+            "intermediate_size": ffn,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "max_position_embeddings": 128_000,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+            "bos_token_id": None,
+            "eos_token_id": tokenizer.eos_token_id,
+            "pad_token_id": tokenizer.pad_token_id,
+        },
+        vision_config={
+            "depth": 32,
+            "hidden_size": 1280,
+            "intermediate_size": 3420,
+            "num_heads": 16,
+            "out_hidden_size": hidden,
+        },
+        tie_word_embeddings=tied,
+        **dict(zip(_VISION_TOKEN_SETTINGS, ids, strict=True)),
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+    return model, hf.Qwen2_5_VLProcessor(
+        hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=QWEN_TEMPLATE
+    )
 
 
 def tiny_qwen3():

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from gpro_data.training import losses
 from gpro_data.training.config import RewardConfig
-from gpro_data.training.rewards import group_advantages, reward
+from gpro_data.training.rewards import generalised_advantages, group_advantages, reward
 from gpro_data.training.schedule import batch_at, learning_rate_scale
 
 CAP = 40
@@ -53,6 +53,15 @@ def test_advantages_are_centred_and_all_wrong_groups_get_none():
     torch.testing.assert_close(group_advantages(totals, totals > 0), expected)
 
 
+@given(st.lists(st.floats(-1, 1), min_size=1, max_size=12), st.floats(-1, 1), st.floats(0.1, 1), st.floats(0, 1))
+def test_gae_matches_its_definition(values, total, discount, smoothing):
+    rewards, after = [0] * (len(values) - 1) + [total], [*values[1:], 0]
+    errors = [earned + discount * later - value for earned, later, value in zip(rewards, after, values, strict=True)]
+    expected = [sum((discount * smoothing) ** gap * e for gap, e in enumerate(errors[t:])) for t in range(len(values))]
+    advantages = generalised_advantages(total, torch.tensor(values), discount, smoothing)
+    assert advantages.tolist() == pytest.approx(expected, abs=1e-5)
+
+
 @given(st.floats(-3, 0), st.floats(-3, 0), st.floats(-2, 2))
 def test_the_clipped_loss_matches_its_definition(new, old, advantage):
     ratio = math.exp(new - old)
@@ -68,6 +77,9 @@ def test_the_sampled_kl_averages_to_the_exact_one():
         sum(math.exp(p) * (p - q) for p, q in zip(ps, qs, strict=True))
         for ps, qs in zip(policy.tolist(), reference.tolist(), strict=True)
     ]
+    assert losses.entropy(policy).tolist() == pytest.approx(
+        [-sum(math.exp(p) * p for p in ps) for ps in policy.tolist()]
+    )
     assert losses.exact_kl(policy, reference).tolist() == pytest.approx(by_loop, abs=1e-5)
     assert (policy.exp() * losses.sampled_kl(policy, reference)).sum(-1).tolist() == pytest.approx(by_loop, abs=1e-5)
 

@@ -2,34 +2,15 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from statistics import fmean
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file
 
-import gpro_data
-from gpro_data.training.config import TrainConfig
 from gpro_data.training.ppo import PPO
 from gpro_data.training.warm_start import WarmStart
-
-QUICK = {
-    "warm_start": {"epochs": 2, "batch_size": 12},
-    "ppo": {"steps": 3, "batch_size": 4, "rollouts": 4},
-    "runtime": {"save_every_seconds": 0},
-}
-
-
-def train(curriculum, workspace=None, **sections):
-    config = TrainConfig.model_validate(
-        {name: QUICK.get(name, {}) | sections.get(name, {}) for name in QUICK | sections}
-    )
-    return gpro_data.train(curriculum=curriculum, config=config, workspace=workspace)
-
-
-def weights(result):
-    return load_file(result.checkpoint / "gpr.safetensors")
+from support.training import Killed, gradient_norms, train, weights
 
 
 def test_the_warm_start_learns_its_targets_and_ppo_logs_three_rewards(curriculum):
@@ -54,20 +35,26 @@ def test_a_rows_label_sets_its_route_budget(curriculum, slow):
     assert share == pytest.approx(manifest["kinds"][slow] / manifest["rows"], abs=0.12)
 
 
-@pytest.mark.parametrize(("phase", "killed_at"), [(WarmStart, 1), (WarmStart, 2), (PPO, 0), (PPO, 2)])
-def test_a_killed_run_resumes_to_the_same_weights(curriculum, monkeypatch, phase, killed_at):
-    unbroken, real_step = train(curriculum, "unbroken"), phase.step
+@pytest.mark.parametrize(
+    ("phase", "killed_at", "tune"),
+    [(WarmStart, 1, "full"), (WarmStart, 2, "gpr"), (PPO, 0, "gpr"), (PPO, 2, "lora"), (PPO, 2, "full")],
+    ids=["in the warm start", "at an epoch's edge", "between the phases", "in PPO with LoRA", "in PPO, sharded"],
+)
+def test_a_killed_run_resumes_to_the_same_weights(curriculum, monkeypatch, phase, killed_at, tune):
+    run = partial(train, curriculum, tune=tune, ppo={"advantages": "gae", "validations": 0})
+    unbroken, real_step = run("unbroken"), phase.step
 
     def dying_step(self, step):
         metrics = real_step(self, step)
         if step == killed_at:
-            raise MemoryError
+            raise Killed
         return metrics
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(phase, "step", dying_step)
-        train(curriculum, "broken")
-    resumed = train(curriculum, "broken")
+        run("broken")
+    torch.manual_seed(killed_at)  # No draw may come from the global generator.
+    resumed = run("broken")
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
     assert [step["step"] for step in resumed.warm_start + resumed.ppo] == [1, 2, 3, 4, 1, 2, 3]
 
@@ -75,36 +62,18 @@ def test_a_killed_run_resumes_to_the_same_weights(curriculum, monkeypatch, phase
 def test_other_ppo_settings_make_a_new_checkpoint_from_the_same_warm_start(curriculum, monkeypatch):
     first = train(curriculum, ppo={"steps": 0})
     monkeypatch.delattr(WarmStart, "step")
-    second = train(curriculum)
+    second = train(curriculum, ppo={"validations": 0}, without=["calibration"])
+    assert all(s["reward"] == pytest.approx(s["accuracy"] + 0.1 * s["cost_reward"]) for s in second.ppo)
     assert first.checkpoint != second.checkpoint
     assert any(not torch.equal(weight, weights(second)[name]) for name, weight in weights(first).items())
 
 
-def test_micro_batches_do_not_change_the_update(curriculum, monkeypatch):
+@pytest.mark.parametrize("tune", ["gpr", "lora"])
+def test_micro_batches_and_gradient_checkpointing_do_not_change_the_update(curriculum, monkeypatch, tune):
     monkeypatch.setenv("GPRO_DTYPE", "float32")
-    whole, split = (train(curriculum, str(tokens), runtime={"micro_batch_tokens": tokens}) for tokens in (4096, 50))
-    norms = [[step["gradient_norm"] for step in result.warm_start + result.ppo] for result in (whole, split)]
-    assert norms[0] == pytest.approx(norms[1], rel=1e-2, abs=1e-5)
-
-
-def test_mine_loads_a_moved_checkpoint_and_asks_it_as_it_was_trained(curriculum, mined, tmp_path, query):
-    checkpoint = shutil.move(train(curriculum).checkpoint, tmp_path / "elsewhere")
-    result = gpro_data.mine(checkpoint, rollouts=0)
-    assert result.run.answered == 32
-    counts = query(f"SELECT tokens, list_sum(route_counts) FROM attempts WHERE run_id = '{result.run.run_id}'")
-    assert all(routed == 2 * tokens for tokens, routed in counts)
-    assert len(query("SELECT DISTINCT settings->'ask' FROM runs")) == 1
-
-
-def test_a_stock_loader_refuses_a_checkpoint(curriculum):
-    with pytest.raises((OSError, ValueError)):
-        transformers.AutoModelForImageTextToText.from_pretrained(train(curriculum).checkpoint)
-
-
-def test_a_checkpoint_from_a_newer_release_says_so(curriculum, cli):
-    description = train(curriculum).checkpoint / "gpro.json"
-    description.write_text(json.dumps(json.loads(description.read_text()) | {"format_version": 99}))
-    assert "Upgrade gpro-data" in cli("mine", "--model", "latest").err
+    tight = {"micro_batch_tokens": 300, "decode_batch_size": 3, "gradient_checkpointing": True, "prompt_cache_gb": 0}
+    whole, split = train(curriculum, "whole", tune=tune), train(curriculum, "split", tune=tune, runtime=tight)
+    assert gradient_norms(whole) == pytest.approx(gradient_norms(split), rel=1e-2, abs=1e-5)
 
 
 def test_training_needs_only_the_curriculum_folder(curriculum, tmp_path):
@@ -125,3 +94,37 @@ def test_a_bad_config_is_refused_before_anything_loads(cli, tmp_path, text, name
     (tmp_path / "bad.toml").write_text(text)
     outcome = cli("train", "--config", "bad.toml")
     assert outcome.code == 2 and named in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--without", "perception", "--without", "reasoning"], "nothing to train"),
+        (["--without", "vision"], "without.0"),
+        (["--tune", "all"], "gpr"),
+        (["--config", "paper-70b"], "paper-7b"),
+        (["--config", "tracked.toml"], "No tracker 'clearml'"),
+    ],
+)
+def test_bad_switches_are_refused_before_anything_loads(cli, tmp_path, arguments, named):
+    (tmp_path / "tracked.toml").write_text('runtime.trackers = ["clearml"]')
+    outcome = cli("train", *arguments)
+    assert outcome.code == 2 and named in outcome.err
+
+
+def test_with_no_config_it_prints_its_settings_and_a_time(curriculum, cli):
+    outcome = cli("train", "--curriculum", curriculum, "--steps", 1)
+    assert outcome.code == 0
+    assert "PPO: 1 steps of 8 questions x 8 rollouts at rate 3e-05, roughly 0:" in outcome.err
+    assert "Kept the weights after" in outcome.out
+
+
+def test_metrics_reach_a_real_tracker(curriculum, tmp_path):
+    from accelerate.state import AcceleratorState
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    result = train(curriculum, runtime={"trackers": ["tensorboard"]})
+    AcceleratorState._reset_state(True)
+    events = EventAccumulator(str(next(tmp_path.glob("gpro-run/training/ppo-*/gpro-data")))).Reload()
+    assert [event.value for event in events.Scalars("ppo/reward")] == pytest.approx([s["reward"] for s in result.ppo])
+    assert {"warm_start/loss", "ppo/clip_fraction", "validation/accuracy"} <= set(events.Tags()["scalars"])

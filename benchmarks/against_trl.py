@@ -1,0 +1,137 @@
+"""Rollouts trained a second on SmolVLM-256M: `train`'s PPO beside TRL's GRPOTrainer with LoRA.
+
+    python benchmarks/against_trl.py chartqa/train.jsonl SCRATCH_FOLDER
+
+Both get the same questions, each with an image that it has not seen, and the same pixels, prompt, token cap,
+temperature and grader, with 8 rollouts a question. Loading is left out for both. TRL is first tried on one question in
+each of several settings, and then timed in the fastest. It has no KL term here, which spares it a pass that PPO makes.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+
+import gpro_data
+from gpro_data.core.records import Question
+from gpro_data.core.settings import ImageFit
+from gpro_data.data.images import prepare_image
+from gpro_data.grading import grade
+from gpro_data.models.assistant import picture_from
+from gpro_data.models.hub import model_folder
+from support.training import write_rows
+
+MODEL, ROLLOUTS = "HuggingFaceTB/SmolVLM-256M-Instruct", 8
+# Dtype, attention kernel, and rollouts in one backward pass.
+TRL_SETTINGS = [("bfloat16", "sdpa", 8), ("bfloat16", "eager", 8), ("bfloat16", "sdpa", 2), ("float32", "sdpa", 8)]
+
+
+def read_questions(path, count):
+    rows = {row["image"]: row for row in map(json.loads, path.read_text(encoding="utf-8").splitlines())}
+    return [
+        Question(row["question"], (str(row["answer"]),), pictures=(picture_from(path.parent / image),))
+        for image, row in list(rows.items())[:count]
+    ]
+
+
+def time_trl(questions, cap, scratch, dtype, attention, micro_batch):
+    """Seconds a rollout, and their mean length."""
+    folder, fit = model_folder(MODEL), ImageFit(max_pixels=512 * 512, square=True)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=getattr(torch, dtype), attn_implementation=attention
+    )
+    processor = transformers.AutoProcessor.from_pretrained(
+        folder, do_image_splitting=False, size={"longest_edge": 512}, padding_side="left"
+    )
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": q.text}],
+            "image": prepare_image(q.pictures[0], fit),
+            "answer": q.answers[0],
+        }
+        for q in questions
+    ]
+    lengths = []
+
+    def reward(completions, completion_ids, answer, **_):
+        lengths.extend(map(len, completion_ids))
+        return [
+            float(grade(turns[0]["content"], gold).correct) for turns, gold in zip(completions, answer, strict=True)
+        ]
+
+    settings = trl.GRPOConfig(
+        output_dir=scratch / "trl",
+        max_steps=len(questions),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=ROLLOUTS // micro_batch,
+        num_generations=ROLLOUTS,
+        max_completion_length=cap,
+        beta=0,
+        gradient_checkpointing=False,
+        use_cpu=True,
+        bf16=False,  # The weights are in the dtype already, so autocasting would only add work.
+        report_to="none",
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+    )
+    # On the decoder alone, so that no gradient goes through the vision tower.
+    lora = peft.LoraConfig(r=16, target_modules=r".*text_model.*\.(q|v)_proj")
+    trainer = trl.GRPOTrainer(
+        model,
+        reward,
+        args=settings,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=processor,
+        peft_config=lora,
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    started = time.perf_counter()
+    trainer.train()
+    return (time.perf_counter() - started) / len(lengths), fmean(lengths)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("scratch", type=Path, help="a new folder")
+    parser.add_argument("--questions", type=int, default=8)
+    parser.add_argument("--cap", type=int, default=64)
+    options = parser.parse_args()
+    *questions, spare = read_questions(options.data, options.questions + 1)
+
+    # `train` times its estimate on the first rows, which would leave their images cached; so a spare row's run comes
+    # first only to load the model, and the whole of the second call is timed.
+    loader, workspace = gpro_data.ModelLoader(), options.scratch / "workspace"
+    config = gpro_data.TrainConfig().changed(warm_start={"epochs": 0}, ppo={"validations": 0})
+    for name, rows, steps in (("spare", [spare], 0), ("timed", questions, len(questions) // 8)):
+        curriculum = write_rows(options.scratch / name, MODEL, rows, max_new_tokens=options.cap)
+        started = time.perf_counter()
+        result = gpro_data.train(curriculum=curriculum, config=config, steps=steps, workspace=workspace, loader=loader)
+    ours = (time.perf_counter() - started) / sum(step["rollouts"] for step in result.ppo)
+    print(f"train: {ours:.2f} s a rollout of {fmean(step['length'] for step in result.ppo):.0f} tokens", flush=True)
+
+    trials = {}
+    for setting in TRL_SETTINGS:
+        trials[setting], _ = time_trl([spare], options.cap, options.scratch, *setting)
+        print(f"TRL on one question, {setting}: {trials[setting]:.2f} s a rollout", flush=True)
+    theirs, length = time_trl(questions, options.cap, options.scratch, *min(trials, key=trials.get))
+    print(
+        f"TRL at its best: {theirs:.2f} s a rollout of {length:.0f} tokens. train is {theirs / ours:.1f} times as fast."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""Full-size Qwen2.5-VL with random weights: the invariants in bfloat16, decoding speed, and a PPO step.
+
+    python benchmarks/gpu.py [--sizes 3b 7b]
+
+Nothing is downloaded. Random weights never stop, so every response runs to the cap: the step's time and memory are
+a worst case. `--questions` fills a default decode batch; a larger batch takes more time but no more memory.
+"""
+
+import argparse
+import gc
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+import torch
+
+from gpro_data import TrainConfig
+from gpro_data.core.records import Kind, Question
+from gpro_data.core.settings import AskSettings, ImageFit
+from gpro_data.data.curriculum_folder import Lesson
+from gpro_data.data.images import prepare_image
+from gpro_data.models.backbone import Backbone
+from gpro_data.models.checkpoint_format import GPRShape
+from gpro_data.models.contexts import PromptReader
+from gpro_data.models.decoding import decode
+from gpro_data.models.devices import pick_device
+from gpro_data.models.gpr import GPRModules
+from gpro_data.models.policy import Policy
+from gpro_data.models.replaying import pace_for
+from gpro_data.models.scoring import Scorer
+from gpro_data.prompts.templates import builtin_template, student_message
+from gpro_data.training.fitting import start_session
+from gpro_data.training.ppo import PPO
+from gpro_data.training.rollouts import replay
+from gpro_data.training.team import Team
+from support.datasets import noise_image, picture
+from support.tiny_models import full_size_qwen, tiny_qwen
+
+# The mean difference between two routes to one log-probability that bfloat16's rounding can explain.
+ROUNDING = 0.08
+
+
+def timed(work, device):
+    """Seconds, and the most memory held meanwhile."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    started = time.perf_counter()
+    work()
+    if device.type != "cuda":
+        return time.perf_counter() - started, "memory not measured on a CPU"
+    torch.cuda.synchronize()
+    return time.perf_counter() - started, f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB at peak"
+
+
+def new_gpr(backbone, spread=0.0):
+    torch.manual_seed(0)
+    gpr = GPRModules(GPRShape.for_decoder(backbone.hidden_size, backbone.layer_count))
+    for layer in gpr.layers:
+        for linear in (layer.perception.out, layer.reasoning.out, layer.controller.head):
+            linear.weight.data += spread * torch.randn_like(linear.weight)
+    return gpr.to(backbone.device)
+
+
+def stock_inputs(backbone, message, ask, copies=1):
+    turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": message.text}]}]
+    text = backbone.processor.apply_chat_template(turn, add_generation_prompt=True)
+    image = prepare_image(message.pictures[0], ask.image_fit)
+    inputs = backbone.processor(text=[text] * copies, images=[image] * copies, do_resize=False, return_tensors="pt")
+    return inputs.to(backbone.device)
+
+
+@torch.no_grad()
+def invariants(reader, messages, ask, tokens):
+    backbone, contexts = reader.backbone, reader.read(messages, ask)
+
+    def run(gpr, **options):
+        return decode(
+            Policy(reader, gpr), contexts, range(len(contexts)), temperature=1, max_new_tokens=tokens, **options
+        )
+
+    def gap(gpr, completions, rows):
+        chosen = [completions[row] for row in rows]
+        responses, traces = [each.tokens for each in chosen], [each.trace for each in chosen]
+        scores = replay(Scorer(backbone, gpr), [contexts[row] for row in rows], responses, traces, 1)
+        return max(
+            float((getattr(scores, name).cpu() - torch.cat([getattr(trace, name) for trace in traces])).abs().mean())
+            for name in ("log_probs", "route_log_probs")
+        )
+
+    untrained, gpr = run(new_gpr(backbone)), new_gpr(backbone, spread=0.02)
+    routed, eager = run(gpr), run(gpr, pace=replace(pace_for(backbone.device), replayed=lambda step: step))
+
+    inputs, response = (
+        stock_inputs(backbone, messages[0], ask),
+        torch.tensor([untrained[0].tokens], device=backbone.device),
+    )
+    for name, added in (
+        ("input_ids", response),
+        ("attention_mask", response * 0 + 1),
+        ("mm_token_type_ids", response * 0),
+    ):
+        if name in inputs:
+            inputs[name] = torch.cat([inputs[name], added], 1)
+    logits = backbone.family.model(**inputs, logits_to_keep=tokens + 1).logits[0, :-1].float()
+    logits[:, backbone.banned_tokens] = -torch.inf
+    stock = logits.log_softmax(-1).gather(1, response.T)[:, 0].cpu()
+
+    def differing(first, second):
+        return sum(a.tokens != b.tokens for a, b in zip(first, second, strict=True))
+
+    return [
+        ("untrained GPR equals its base (rows that differ)", differing(untrained, run(None)), 0),
+        ("a replayed step equals an eager one (rows that differ)", differing(routed, eager), 0),
+        (
+            "log-probs match transformers' (mean gap)",
+            float((stock - untrained[0].trace.log_probs).abs().mean()),
+            ROUNDING,
+        ),
+        ("replayed rollouts have ratio 1 (mean gap)", gap(gpr, routed, range(len(contexts))), ROUNDING),
+        ("padded equals alone (mean gap)", gap(gpr, routed, [0]), ROUNDING),
+    ]
+
+
+def decoding_speed(reader, message, ask, batch, tokens):
+    """From runs of two lengths, so that reading the prompt is left out of all three."""
+    backbone, contexts = reader.backbone, reader.read([message] * batch, ask)
+    inputs, gpr = stock_inputs(backbone, message, ask, batch), new_gpr(backbone)
+
+    def ours(modules):
+        return lambda count: decode(
+            Policy(reader, modules), contexts, range(batch), temperature=0, max_new_tokens=count
+        )
+
+    def generate(count):
+        backbone.family.model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count)
+
+    steps, short = {}, max(1, tokens // 8)
+    for name, run in (("generate", generate), ("base", ours(None)), ("routed", ours(gpr))):
+        run(short)
+        (few, _), (many, memory) = (timed(lambda run=run, n=n: run(n), backbone.device) for n in (short, tokens))
+        steps[name] = (many - few) / (tokens - short)
+        print(f"  batch {batch}, {name}: {batch / steps[name]:,.0f} tokens/s, {memory}")
+    print(f"  batch {batch}: routing costs {steps['routed'] / steps['base']:.2f} times the base", flush=True)
+
+
+def benchmark(size, options, device):
+    model, processor = tiny_qwen(spread=0.05) if size == "tiny" else full_size_qwen(size, device)
+    backbone = Backbone(model.to(device, torch.bfloat16) if size == "tiny" else model, processor)
+    backbone.stop_tokens = {-1}
+    side = 112 if size == "tiny" else 1000
+    ask = AskSettings(
+        prompt=builtin_template("think"),
+        max_new_tokens=options.cap,
+        image_fit=ImageFit(max_pixels=1280 * 28**2, multiple=28),
+    )
+    questions = [
+        Question("What is the sum? " * (1 + n % 4), ("7",), pictures=(picture(noise_image(n, (side, side))),))
+        for n in range(max(4, options.questions))
+    ]
+    messages = [student_message(ask.prompt, question) for question in questions[:4]]
+    reader = PromptReader(backbone, cache_bytes=4 << 30)
+
+    print(f"Qwen2.5-VL {size} on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}")
+    checks = invariants(reader, messages, ask, min(options.tokens, 64))
+    for name, value, limit in checks:
+        print(f"  {name}: {value:.3g}, {'holds' if value <= limit else 'FAILS'}", flush=True)
+    for batch in options.batches:
+        decoding_speed(reader, messages[0], ask, batch, options.tokens)
+
+    lessons = [Lesson(question, Kind.REASONING, ()) for question in questions]
+    config = TrainConfig().changed(ppo={"batch_size": options.questions})
+    session = start_session(Policy(reader), lessons, ask, config, Team())
+    seconds, memory = timed(lambda: PPO(session).step(0), device)
+    print(f"  {session.config.runtime}")
+    print(
+        f"  PPO step, {options.questions} x 8 rollouts of {options.cap} tokens: {seconds:.1f} s, {memory}", flush=True
+    )
+    return all(value <= limit for _, value, limit in checks)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--sizes", nargs="+", choices=["tiny", "3b", "7b"], default=["3b", "7b"])
+    parser.add_argument("--batches", nargs="+", type=int, default=[8, 32], help="rows decoded at once")
+    parser.add_argument("--tokens", type=int, default=256, help="decoded for the speeds")
+    parser.add_argument("--questions", type=int, default=24, help="in the PPO step")
+    parser.add_argument("--cap", type=int, default=2048, help="tokens of each rollout")
+    options, device, held = parser.parse_args(), pick_device(), []
+    if device.type == "cpu" and options.sizes != ["tiny"]:
+        sys.exit("The full sizes need a GPU. Here, give --sizes tiny.")
+    for size in options.sizes:
+        held.append(benchmark(size, options, device))
+        gc.collect()
+    if not all(held):
+        sys.exit("An invariant fails.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+import gpro_data
+from gpro_data.core.records import Kind, Question
+from gpro_data.data.curriculum_folder import Lesson
+from gpro_data.models.contexts import PromptReader
+from gpro_data.training import ppo
+from gpro_data.training.fitting import start_session
+from gpro_data.training.session import Session
+from gpro_data.training.team import Team, join_team
+from gpro_data.training.warm_start import route_budgets
+from support.training import QUICK, colour_questions, train, weights, write_rows
+
+ALONE = {"warm_start": {"epochs": 0}}
+FAST_LEARNING = {"batch_size": 16, "rollouts": 8, "learning_rate": 5e-3, "controller_learning_rate": 5e-3}
+
+
+@pytest.fixture
+def colours(student, tmp_path):
+    return write_rows(tmp_path / "colours", student, colour_questions(32, seed=0), colour_questions(32, seed=1))
+
+
+def session_for(student, questions, **changes):
+    model = gpro_data.load(student, prompt="plain", max_new_tokens=4)
+    lessons = [Lesson(question, Kind.PERCEPTION, ()) for question in questions]
+    return start_session(model.policy, lessons, model.settings, QUICK.changed(**changes), Team())
+
+
+@pytest.mark.parametrize("advantages", ["group", "gae"])
+def test_ppo_alone_learns_a_task_that_needs_a_slow_path(colours, advantages):
+    result = train(colours, **ALONE, ppo=FAST_LEARNING | {"steps": 20, "advantages": advantages})
+    assert result.validation[0]["accuracy"] < 0.4 and result.outcome.validation["accuracy"] >= 0.5
+
+
+@pytest.mark.parametrize("tune", ["gpr", "lora", "full"])
+def test_the_first_update_has_ratio_one_and_later_passes_are_clipped(student, tune):
+    rates = {
+        "learning_rate": 0.03,
+        "decoder_learning_rate": 0.01,
+        "batch_size": 8,
+        "temperature": 0.7,
+        "minibatches": 1,
+    }
+    with join_team(shards=tune == "full"):
+        once, thrice = (
+            ppo.PPO(session_for(student, colour_questions(8, 0), tune=tune, ppo=rates | {"passes": passes})).step(0)
+            for passes in (1, 3)
+        )
+    assert (once["clip_fraction"], once["route_clip_fraction"], once["route_kl"]) == (0, 0, 0) and once[
+        "token_kl"
+    ] < 1e-4
+    assert thrice["clip_fraction"] > 0 and thrice["token_kl"] > 1e-3
+
+
+def test_rollouts_differ_although_the_model_ships_greedy_settings(student):
+    groups = ppo.PPO(session_for(student, colour_questions(4, 0), ppo={"rollouts": 16}))._collect(0)
+    assert all(len({tuple(rollout.tokens) for rollout in group}) > 1 for group in groups.values())
+
+
+def test_a_prompt_that_is_too_long_is_skipped_and_counted_never_cut(student):
+    fine = colour_questions(3, 0)
+    session = session_for(student, [*fine, replace(fine[0], text="word " * 900)])
+    assert ppo.PPO(session).step(0)["rollouts"] == 12
+    assert session.skipped == {"prompt too long": 1}
+
+
+def test_groups_without_signal_are_counted_and_warned_of(student, caplog):
+    trainer = ppo.PPO(session_for(student, [Question(f"What is {n}?", ("77",)) for n in range(4)]))
+    with caplog.at_level(logging.WARNING):
+        steps = [trainer.step(step) for step in range(10)]
+    assert all(step["flat_group_share"] == 1 and step["token_loss"] == 0 for step in steps)
+    assert "all right or all wrong" in caplog.text
+
+
+def test_a_collapse_to_all_fast_stops_ppo_and_is_reported(colours, cli, tmp_path):
+    (tmp_path / "costly.toml").write_text(
+        "[warm_start]\nepochs = 0\n[reward]\ncost_weight = 0.99\ncalibration_weight = 0\n"
+        "[ppo]\nsteps = 60\nbatch_size = 32\nlearning_rate = 1e-9\ncontroller_learning_rate = 0.1\nkl_weight = 0\n"
+        "route_entropy_weight = 0\n"
+    )
+    outcome = cli("train", "--curriculum", colours, "--config", "costly.toml")
+    assert outcome.code == 1 and "routing has collapsed" in outcome.err and "Checkpoint:" in outcome.out
+    assert len(gpro_data.train(curriculum=colours, config="costly.toml").ppo) < 60
+
+
+def test_a_loss_that_is_not_finite_is_never_applied(colours, monkeypatch):
+    monkeypatch.setattr(ppo, "entropy", lambda distributions: distributions.sum(-1) * torch.nan)
+    result = train(colours)
+    assert "not finite" in result.outcome.stopped_early and result.outcome.ppo_step == 0
+    assert all(weight.isfinite().all() for weight in weights(result).values())
+
+
+@pytest.mark.parametrize("path", ["perception", "reasoning"])
+def test_an_ablated_path_has_no_weights_and_is_never_taken(colours, path):
+    result = train(colours, without=[path], ppo={"steps": 1})
+    assert not [name for name in weights(result) if f".{path}." in name]
+    assert {record[f"{path}_share"] for record in result.warm_start + result.ppo + result.validation} == {0}
+    assert gpro_data.load(result.checkpoint).ask("Which?", colour_questions(1, 0)[0].pictures[0].read()).tokens
+
+
+def test_without_labels_every_row_gets_the_same_mix():
+    lessons = [Lesson(colour_questions(1, 0)[0], kind, ()) for kind in (*Kind, Kind.PERCEPTION, Kind.REASONING)]
+    assert len(set(map(tuple, route_budgets(lessons, QUICK)))) == 3
+    assert route_budgets(lessons, QUICK.changed(without=["labels"])) == [pytest.approx([0.73, 0.17, 0.1])] * 5
+
+
+@pytest.mark.parametrize("order", ["hard-first", "shuffled"])
+def test_a_curriculums_order_is_kept(student, tmp_path, monkeypatch, order):
+    visited, own_rows = [], Session.own_rows
+    monkeypatch.setattr(Session, "own_rows", lambda *a: (rows := own_rows(*a), visited.extend(r for _, r in rows))[0])
+    train(write_rows(tmp_path / "rows", student, colour_questions(12, 0), order=order), **ALONE)
+    assert sorted(visited) == list(range(12)) and (visited == sorted(visited)) == (order == "hard-first")
+
+
+def test_caches_stay_within_their_budget_however_many_rows_pass(student):
+    session = session_for(student, [])
+    session.reader = PromptReader(session.reader.backbone, cache_bytes=100_000)
+    for question in colour_questions(80, 0):
+        assert session.read([question]) and 0 < session.reader.cached_bytes <= 100_000

@@ -1,0 +1,76 @@
+"""Everything that decides a run's weights, and the folders named after it. Free of torch, so mistakes are quick."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.errors import GproError, UsageError
+from ..core.hashing import content_key
+from ..core.layout import Layout, PathLike
+from ..core.settings import AskSettings
+from ..data.curriculum_folder import Manifest, read_manifest
+from ..models.catalog import ModelSpec, resolve_model
+from ..models.checkpoint_format import read_checkpoint_description
+from .config import TrainConfig
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    curriculum: Path
+    manifest: Manifest
+    model: ModelSpec
+    ask: AskSettings
+    config: TrainConfig
+    layout: Layout
+
+    def _key(self, *unrelated: str) -> str:
+        config = self.config.model_dump(exclude={"runtime", "model", *unrelated})
+        if "reward" in unrelated:
+            config["without"] = [name for name in self.config.without if name != "calibration"]
+        return content_key(self.manifest.id, self.model.identity, self.ask.model_dump(), config)[:10]
+
+    @property
+    def warm_start_folder(self) -> Path:
+        """Shared by runs that differ only in PPO."""
+        return self.layout.training / f"warm-start-{self._key('ppo', 'reward')}"
+
+    @property
+    def ppo_folder(self) -> Path:
+        return self.layout.training / f"ppo-{self._key()}"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.layout.checkpoints.folder / f"gpr-{self._key()}"
+
+
+def make_plan(layout: Layout, model: PathLike | None, curriculum: PathLike | None, config: TrainConfig) -> TrainPlan:
+    folder = layout.curricula.latest() if curriculum is None else Path(curriculum).expanduser().resolve()
+    if folder is None:
+        raise GproError(f"{layout.root} has no curriculum. Run `gpro-data build-curriculum`, or give --curriculum.")
+    manifest = read_manifest(folder)
+    if model is None and Path(manifest.model).is_absolute() and not Path(manifest.model).exists():
+        raise UsageError(f"The mined model was at {manifest.model}. Give its present folder or hub id as --model.")
+    spec = resolve_model(model or manifest.model, layout)
+    if config.model and (spec.base or spec).name != config.model:
+        log.warning("These settings were written for %s, and the model is %s.", config.model, (spec.base or spec).name)
+    if spec.base is not None:
+        _check_continuable(Path(spec.location), config)
+
+    ask, own_fit = manifest.ask, spec.ask.image_fit
+    mined_fit = own_fit.model_copy(update={"max_pixels": ask.image_fit.max_pixels})
+    if ask.image_fit != (own_fit if own_fit.square else mined_fit):
+        log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
+        ask = ask.model_copy(update={"image_fit": own_fit})
+    return TrainPlan(folder, manifest, spec, ask, config, layout)
+
+
+def _check_continuable(checkpoint: Path, config: TrainConfig) -> None:
+    start = read_checkpoint_description(checkpoint)
+    if start.tune != "gpr" and (start.tune, start.lora_rank or config.lora_rank) != (config.tune, config.lora_rank):
+        rank = f" and lora_rank = {start.lora_rank}" if start.lora_rank else ""
+        raise UsageError(f"{checkpoint} can be trained further only as it was begun: give --tune {start.tune}{rank}.")
+    if start.shape.paths != config.paths:
+        paths = " and ".join(start.shape.paths) or "none"
+        raise UsageError(f"The slow paths of {checkpoint} are {paths}. Make --without agree with that.")
