@@ -15,26 +15,28 @@ if TYPE_CHECKING:
     from .curation.ingest import ingest as ingest
     from .curation.mining import mine as mine
     from .data.charts import write_charts as write_charts
-    from .evaluation.held_out import compare_with_base as compare_with_base
+    from .evaluation.evaluate import evaluate as evaluate
     from .models.assistant import load as load
-    from .models.loading import ModelLoader as ModelLoader
+    from .models.loader import ModelLoader as ModelLoader
     from .reporting.queries import sql as sql
+    from .reporting.report import report as report
     from .reporting.status import status as status
     from .training.config import TrainConfig as TrainConfig
     from .training.trainer import train as train
 
 _MODULES = {
     "GproError": "core.errors",
-    "ModelLoader": "models.loading",
+    "ModelLoader": "models.loader",
     "TrainConfig": "training.config",
     "attribute": "attribution.attribute",
     "audit_teacher": "attribution.audit",
     "build_curriculum": "curation.curriculum",
-    "compare_with_base": "evaluation.held_out",
     "download": "curation.download",
+    "evaluate": "evaluation.evaluate",
     "ingest": "curation.ingest",
     "load": "models.assistant",
     "mine": "curation.mining",
+    "report": "reporting.report",
     "sql": "reporting.queries",
     "status": "reporting.status",
     "train": "training.trainer",

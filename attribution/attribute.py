@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
+from ..inference.budget import total_spending
 from ..inference.regrading import regrade
+from ..models.loader import ModelLoader
 from ..store.database import Store
 from ..store.runs import mined_run, now
 from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
-from .budget import total_spending
 from .experiments import label_by_probes, student_starter, verify_labels
 from .failures import DEFAULT_LIMIT, PROBE, pending_failures, probeable_failures
 from .labelling import Estimate, Sending, label_failures
 from .teacher import choose_teacher
-
-if TYPE_CHECKING:
-    from ..models.loading import ModelLoader
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ def attribute(
     retry_problems: bool = False,
     verify: bool = False,
     workspace: PathLike | None = None,
-    loader: "ModelLoader | None" = None,
+    loader: ModelLoader | None = None,
 ) -> AttributeResult:
     """Label the first `limit` failures (None for all) of the latest mined model, or of `model`.
 

@@ -3,20 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
 from ..core.settings import ImageFit
+from ..models.loader import ModelLoader
 from ..store.database import Store
 from .agreement import Confusion, wilson_interval
 from .failures import Failures
 from .labelling import Estimate, Sending, label_failures
 from .planted import planted_failures
 from .teacher import choose_teacher
-
-if TYPE_CHECKING:
-    from ..models.loading import ModelLoader
 
 AUDIT_RUN = "audit"
 NO_LABEL = "no label"
@@ -54,7 +51,7 @@ def audit_teacher(
     dry_run: bool = False,
     yes: bool = False,
     workspace: PathLike | None = None,
-    loader: "ModelLoader | None" = None,
+    loader: ModelLoader | None = None,
 ) -> AuditResult:
     """The teacher is asked exactly as `attribute` would ask it. A reply with no label counts as a miss."""
     if cases < 2:

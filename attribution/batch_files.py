@@ -11,8 +11,8 @@ from ..core.errors import RowError
 from ..core.settings import ImageFit
 from ..inference.chat import ChatReply, Json
 from ..inference.client import OUT_OF_MONEY
+from ..inference.prices import BATCH_DISCOUNT
 from .failures import Failure, Label
-from .prices import BATCH_DISCOUNT
 from .teacher import Teacher
 
 CHAT_PATH: Final = "/v1/chat/completions"

@@ -13,12 +13,12 @@ import openai
 from openai.types import Batch
 
 from ..core.errors import GproError, RowError
+from ..inference.budget import BudgetReached, Reservation
 from ..inference.client import ChatClient, GaveUp, Rejected
 from ..inference.endpoints import Endpoint
 from ..inference.workers import work_through
 from ..store.spool import Row
 from .batch_files import CHAT_PATH, BatchFile, BatchResults, Packer
-from .budget import BudgetReached, Reservation
 from .failures import failures_by_id
 from .jobs import Job
 

@@ -2,24 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ..core.errors import GproError
 from ..core.records import Fact
 from ..grading import why_uncheckable
 from ..inference.backends import choose_engine
 from ..inference.tasks import Backend
+from ..models.loader import ModelLoader
 from ..store.database import Store
 from ..store.runs import Run
 from .failures import PROBE, failures_by_id, probeable_failures
 from .probes import probe_failures
 
-if TYPE_CHECKING:
-    from ..models.loading import ModelLoader
-
 
 def student_starter(
-    store: Store, run: Run, servers: Sequence[str], loader: "ModelLoader | None"
+    store: Store, run: Run, servers: Sequence[str], loader: ModelLoader | None
 ) -> Callable[[], Backend]:
     """Finds the mined model again. One that was served is asked where it was, or at `servers`."""
 

@@ -61,7 +61,7 @@ ORDER BY place, sample_id
 
 _FIRST_FAILURES = """
 SELECT sample_id FROM results
-WHERE run_id = $run_id AND result = 'failed' AND NOT held_out {condition}
+WHERE run_id = $run_id AND result = 'failed' {condition}
 ORDER BY place, sample_id LIMIT $limit
 """
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from ..core.progress import Progress
 from ..core.settings import ImageFit
+from ..inference.budget import Budget
+from ..inference.prices import dollars_text
 from ..store.database import Store
 from ..store.spool import Row
-from .budget import Budget
 from .failures import Failures, Label
-from .prices import dollars_text
 from .teacher import Teacher
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from ..core.claims import claim
 from ..core.consent import require_consent
@@ -14,16 +13,14 @@ from ..core.errors import RowError, UsageError
 from ..core.progress import Progress
 from ..core.settings import ImageFit
 from ..inference.backends import Engine
+from ..inference.budget import Budget, total_spending
 from ..inference.endpoints import Endpoint, require_key
+from ..inference.prices import BATCH_DISCOUNT, dollars_text
+from ..models.loader import ModelLoader
 from ..store.database import Store
-from .budget import Budget, total_spending
 from .failures import Failures
 from .jobs import Job
-from .prices import BATCH_DISCOUNT, dollars_text
 from .teacher import Teacher
-
-if TYPE_CHECKING:
-    from ..models.loading import ModelLoader
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +64,7 @@ def label_failures(
     fit: ImageFit,
     pending: Callable[[], Failures],
     sending: Sending,
-    loader: "ModelLoader | None",
+    loader: ModelLoader | None,
 ) -> Estimate:
     """Label what `pending` lists, unless this is a dry run. Returns the estimate made beforehand."""
     place = teacher.place

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from ..core.errors import GproError, RowError
+from ..inference.budget import BudgetReached, Reservation
 from ..inference.client import ChatClient, Rejected, Stopping
 from ..inference.endpoints import Endpoint
 from ..inference.transport import ConnectionLost, ErrorReply, NotConnected
 from ..inference.workers import FailureStreak, work_through
-from .budget import BudgetReached, Reservation
 from .failures import Failure, Label
 from .jobs import Job
 

@@ -15,11 +15,11 @@ from ..core.settings import ImageFit
 from ..data.images import prepared_size
 from ..inference.chat import ChatReply, Json, Usage, image_part, user_content
 from ..inference.endpoints import Endpoint, openai_endpoint, server_endpoint
+from ..inference.prices import CACHE_WRITE_SURCHARGE, Price, read_catalogue
 from ..models.catalog import ALIASES, ModelSpec, resolve_model
 from ..prompts.templates import builtin_template, read_template_file, render
 from .failures import PERSON, PROBE, Failure, Label
 from .judgement import RESPONSE_FORMAT, case_record, read_judgement, read_letter
-from .prices import CACHE_WRITE_SURCHARGE, Price, read_catalogue
 
 DEFAULT_REPLY_TOKENS = 4096
 _SIMPLE_REPLY_TOKENS = 24

@@ -3,19 +3,17 @@
     python benchmarks/against_trl.py chartqa/train.jsonl SCRATCH_FOLDER
 
 Both get the same questions, each with an image that it has not seen, and the same pixels, prompt, token cap,
-temperature and grader, with 8 rollouts a question. Loading is left out for both. TRL is first tried on one question in
+temperature and grader, with 8 rollouts a question. Set-up is left out for both. TRL is first tried on one question in
 each of several settings, and then timed in the fastest. It has no KL term here, which spares it a pass that PPO makes.
 """
 
 import argparse
 import json
 import os
-import sys
 import time
 from pathlib import Path
 from statistics import fmean
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import datasets
@@ -25,13 +23,16 @@ import transformers
 import trl
 
 import gpro_data
-from gpro_data.core.records import Question
+from gpro_data.core.records import Kind, Question
 from gpro_data.core.settings import ImageFit
+from gpro_data.data.curriculum_folder import Lesson
 from gpro_data.data.images import prepare_image
 from gpro_data.grading import grade
 from gpro_data.models.assistant import picture_from
 from gpro_data.models.hub import model_folder
-from support.training import write_rows
+from gpro_data.training.fitting import start_session
+from gpro_data.training.ppo import PPO
+from gpro_data.training.team import Team
 
 MODEL, ROLLOUTS = "HuggingFaceTB/SmolVLM-256M-Instruct", 8
 # Dtype, attention kernel, and rollouts in one backward pass.
@@ -107,21 +108,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("scratch", type=Path, help="a new folder")
-    parser.add_argument("--questions", type=int, default=8)
+    parser.add_argument("--questions", type=int, default=16, help="a multiple of 8")
     parser.add_argument("--cap", type=int, default=64)
     options = parser.parse_args()
     *questions, spare = read_questions(options.data, options.questions + 1)
 
-    # `train` times its estimate on the first rows, which would leave their images cached; so a spare row's run comes
-    # first only to load the model, and the whole of the second call is timed.
-    loader, workspace = gpro_data.ModelLoader(), options.scratch / "workspace"
-    config = gpro_data.TrainConfig().changed(warm_start={"epochs": 0}, ppo={"validations": 0})
-    for name, rows, steps in (("spare", [spare], 0), ("timed", questions, len(questions) // 8)):
-        curriculum = write_rows(options.scratch / name, MODEL, rows, max_new_tokens=options.cap)
-        started = time.perf_counter()
-        result = gpro_data.train(curriculum=curriculum, config=config, steps=steps, workspace=workspace, loader=loader)
-    ours = (time.perf_counter() - started) / sum(step["rollouts"] for step in result.ppo)
-    print(f"train: {ours:.2f} s a rollout of {fmean(step['length'] for step in result.ppo):.0f} tokens", flush=True)
+    model = gpro_data.load(MODEL, max_new_tokens=options.cap)
+    lessons = [Lesson(question, Kind.REASONING, ()) for question in questions]
+    ppo = PPO(start_session(model.policy, lessons, model.settings, gpro_data.TrainConfig(), Team()))
+    started = time.perf_counter()
+    steps = [ppo.step(step) for step in range(ppo.steps)]
+    ours = (time.perf_counter() - started) / sum(step["rollouts"] for step in steps)
+    print(f"PPO: {ours:.2f} s a rollout of {fmean(step['length'] for step in steps):.0f} tokens", flush=True)
 
     trials = {}
     for setting in TRL_SETTINGS:
@@ -129,7 +127,7 @@ def main():
         print(f"TRL on one question, {setting}: {trials[setting]:.2f} s a rollout", flush=True)
     theirs, length = time_trl(questions, options.cap, options.scratch, *min(trials, key=trials.get))
     print(
-        f"TRL at its best: {theirs:.2f} s a rollout of {length:.0f} tokens. train is {theirs / ours:.1f} times as fast."
+        f"TRL at its best: {theirs:.2f} s a rollout of {length:.0f} tokens. PPO is {theirs / ours:.1f} times as fast."
     )
 
 

@@ -1,8 +1,8 @@
-"""How quickly commands answer with 4 million attempts stored.
+"""How quickly commands answer with 790,000 rows and 4 million attempts stored, and how large the report is.
 
     python benchmarks/large_workspace.py WORKSPACE
 
-WORKSPACE is the one that benchmarks/ingest.py leaves, with 790,000 rows; this adds generated attempts to it.
+WORKSPACE is the one that benchmarks/ingest.py leaves, with 790,000 rows; this adds generated attempts and labels to it.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
@@ -23,15 +24,23 @@ ATTEMPTS = 4_000_000
 ROLLOUTS = 5
 SLOW_QUERY = "SELECT sleep_ms(20000)"
 
-# All but the last 20,000 rows in the order of mining, each a failure with all its rollouts.
+# All but the last 20,000 rows in the order of mining, each with all its rollouts and a label.
 _FILL = f"""
 CREATE TEMP TABLE wanted AS
 SELECT input_id, sample_id, range::INTEGER AS rollout
 FROM (FROM sample_index WHERE NOT held_out ORDER BY group_id OFFSET 20000), range({ROLLOUTS + 1})
 WHERE hash(sample_id) % 10 < {{tenth}} + 1 AND hash(sample_id) % 10 >= {{tenth}};
-INSERT OR IGNORE INTO responses
-SELECT '{{run}}', input_id, rollout, repeat(md5(input_id || rollout), 12), NULL, 'stop', 100, NULL FROM wanted;
-INSERT OR IGNORE INTO grades SELECT '{{run}}', sample_id, rollout, 'wrong', '1', false, '{{grader}}' FROM wanted;
+INSERT OR IGNORE INTO responses (run_id, input_id, rollout, response, finish_reason, tokens)
+SELECT '{{run}}', input_id, rollout, repeat(md5(input_id || rollout), 12), 'stop', 20 + hash(input_id) % 900
+FROM wanted;
+INSERT OR IGNORE INTO grades
+SELECT '{{run}}', sample_id, rollout, if(hash(input_id, rollout) % 4 = 0, 'correct', 'wrong'), '1', false, '{{grader}}'
+FROM wanted;
+INSERT OR IGNORE INTO labels (run_id, sample_id, teacher_key, teacher, cause, evidence, solution, labelled_at)
+SELECT
+    '{{run}}', sample_id, 'made-up', 'made-up', if(hash(input_id) % 3 = 0, 'reasoning', 'perception'),
+    repeat(md5(sample_id), 4), repeat(md5(input_id), 10), now()
+FROM wanted WHERE rollout = 0;
 """
 
 
@@ -62,6 +71,14 @@ def main():
     started = time.monotonic()
     assert start("status", "-w", workspace).wait() == 0
     print(f"status: {time.monotonic() - started:.1f} s", flush=True)
+
+    started, moments = time.monotonic(), []
+    with mock.patch("gpro_data.curation.curriculum.write_curriculum", lambda *_: moments.append(time.monotonic())):
+        gpro_data.build_curriculum(30_000, workspace=workspace)
+    print(f"build-curriculum --size 30k, up to where images are copied: {moments[0] - started:.1f} s", flush=True)
+    started = time.monotonic()
+    size = gpro_data.report(workspace=workspace).stat().st_size
+    print(f"report: {time.monotonic() - started:.1f} s, {size / 1e6:.2f} MB", flush=True)
 
     arrivals.clear()
     started = time.monotonic()

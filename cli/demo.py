@@ -11,10 +11,11 @@ from ..curation.curriculum import build_curriculum
 from ..curation.ingest import ingest
 from ..curation.mining import mine
 from ..data.charts import write_charts
-from ..evaluation.held_out import compare_with_base
-from ..models.loading import ModelLoader
+from ..evaluation.evaluate import evaluate
+from ..models.loader import ModelLoader
+from ..reporting.report import report
 from ..training.trainer import train
-from . import views
+from . import score_views, views
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,9 @@ def run_demo(workspace: Path | None, model: str, charts: int) -> None:
     ingest(f"test={test}", holdout=1, workspace=root)
     mine(model, f"train={training}", rollouts=2, max_new_tokens=TOKEN_CAP, workspace=root, loader=loader)
 
+    # The test rows too, which no curriculum takes, so that the report can say which kind of failure was fixed.
+    mine(model, "test", held_out=True, rollouts=0, max_new_tokens=TOKEN_CAP, workspace=root, loader=loader)
+
     log.info("2/5 Attributing: did it misread the chart, or read it and go wrong afterwards?")
     labelled = attribute("probe", workspace=root, loader=loader)
 
@@ -48,12 +52,12 @@ def run_demo(workspace: Path | None, model: str, charts: int) -> None:
     trained = train(steps=max(1, charts // CHARTS_PER_PPO_STEP), workspace=root, loader=loader)
 
     log.info("5/5 Testing on charts that it has not seen.")
-    comparison = compare_with_base(trained.checkpoint, workspace=root, loader=loader)
+    results = evaluate(trained.checkpoint, workspace=root, loader=loader)
 
-    print(f"\n{model} failed {labelled.run.failed} of {labelled.run.answered} training questions:\n")
+    print(f"\n{model} failed {labelled.run.failed} of {labelled.run.answered} questions:\n")
     views.show_causes(labelled.causes)
-    print(f"On {comparison.after.questions} questions about {charts // 3} unseen charts:\n")
-    views.show_comparison(comparison)
+    score_views.show_evaluations(results)
+    print(f"The report: {views.short_path(report(workspace=root))}")
     print("\nLook at the causes, then try your own questions:")
     print(" ", views.command("sql 'SELECT cause, evidence FROM attributions LIMIT 10'", root))
     print(" ", views.command(f"mine --model {model} --data YOUR_FILE.jsonl --limit 20", None))

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..attribution.prices import dollars_text
 from ..core.records import Cause
+from ..inference.prices import dollars_text
 from .terminal import print_table
 from .views import command, counted, show_causes
 

@@ -72,3 +72,12 @@ MaxCost = Annotated[
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print rows, tokens and dollars; send nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before sending or spending.")]
+StudentPrompt = Annotated[
+    str | None, typer.Option(help="think, plain, brief, a template file, or an instruction. Default: by model.")
+]
+MaxNewTokens = Annotated[int | None, typer.Option(min=1, help="The token cap. Default: by model.")]
+MaxPixels = Annotated[int | None, typer.Option(help="The pixel budget of an image. Default: by model.")]
+ServerConcurrency = Annotated[int | None, typer.Option(min=1, help="Requests in flight. Default: 64 a server.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Use every GPU of a Ray cluster, or of this machine: `local`.")
+]

@@ -18,7 +18,7 @@ MAX_ROWS_SHOWN = 1000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def _cell(value: object) -> Text:
+def as_text(value: object) -> Text:
     return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], str(value)))
 
 
@@ -26,9 +26,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
     """The first `left` columns hold text, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for place, name in enumerate(header):
-        table.add_column(_cell(name), justify="left" if place < left else "right", overflow="fold")
+        table.add_column(as_text(name), justify="left" if place < left else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*map(as_text, row))
     # In a pipe nothing is wrapped, so that other tools see one line a row.
     console = Console(width=None if sys.stdout.isatty() else 100_000)
     console.print(table)

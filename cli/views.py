@@ -13,7 +13,6 @@ from .terminal import print_table
 if TYPE_CHECKING:
     from ..curation.curriculum import CurriculumResult
     from ..curation.mining import MineResult
-    from ..evaluation.held_out import Comparison
     from ..reporting.status import Status
     from ..store.summaries import RunSummary, SourceSummary
     from ..training.trainer import TrainResult
@@ -31,8 +30,8 @@ def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
-def _shares(shares: Sequence[float] | None) -> str:
-    return " / ".join(f"{share:.0%}" for share in shares or (1, 0, 0))
+def shares_text(shares: Sequence[float] | None) -> str:
+    return " / ".join(f"{share:.0%}" for share in shares) if shares else "-"
 
 
 def show_sources(sources: Sequence["SourceSummary"]) -> None:
@@ -114,7 +113,7 @@ def show_trained(result: "TrainResult", workspace: Path | None) -> None:
             part = max(1, len(logged) // 5)
             first, last = (fmean(step[metric] for step in some) for some in (logged[:part], logged[-part:]))
             shares = [fmean(step[f"{route.name.lower()}_share"] for step in logged[-part:]) for route in Route]
-            rows.append([name, len(steps), f"{metric} {first:.2f} -> {last:.2f}", _shares(shares)])
+            rows.append([name, len(steps), f"{metric} {first:.2f} -> {last:.2f}", shares_text(shares)])
     print_table(["Phase", "Steps", "First -> last fifth", "Fast / perception / reasoning"], rows)
     kept, scores = result.outcome.ppo_step, result.outcome.validation
     if scores:
@@ -127,21 +126,6 @@ def show_trained(result: "TrainResult", workspace: Path | None) -> None:
             print("Every token took the fast path there, so the GPR modules change nothing.")
     print(f"Checkpoint: {short_path(result.checkpoint)}")
     print("Next:", command(f"evaluate --model {shlex.quote(short_path(result.checkpoint))}", workspace))
-
-
-def show_comparison(comparison: "Comparison") -> None:
-    scores = {"Before": comparison.before, "After": comparison.after}
-    print_table(
-        ["", "Accuracy", "Mean tokens", "Fast / perception / reasoning"],
-        ([name, f"{s.accuracy:.1%}", f"{s.mean_tokens:.1f}", _shares(s.route_shares)] for name, s in scores.items()),
-    )
-    change = comparison.difference
-    print(
-        f"{change.points:+.1f} points (95% interval {change.low:+.1f} to {change.high:+.1f}): "
-        f"{change.fixed} answers fixed, {change.broken} broken."
-    )
-    if (comparison.after.route_shares or (1,))[Route.FAST] == 1:
-        print("Every token took the fast path, so this checkpoint is the base model.")
 
 
 def show_status(status: "Status") -> None:

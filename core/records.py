@@ -33,6 +33,13 @@ class Route(IntEnum):
     REASONING = 2
 
 
+def leading_route(routes: str) -> Route:
+    """One route to stand for a token's, given as a digit a layer: fast, unless a third of the layers went slow."""
+    if 3 * routes.count(str(Route.FAST)) > 2 * len(routes):
+        return Route.FAST
+    return max(Route.PERCEPTION, Route.REASONING, key=lambda route: routes.count(str(route)))
+
+
 class Fact(NamedTuple):
     """A look-up in the image that a row's answer depends on."""
 
@@ -50,10 +57,20 @@ class Picture:
 
 @dataclass(frozen=True)
 class Message:
-    """One user turn, ready for a model."""
+    """One turn, ready for a model, with the turns of the conversation that came `earlier`."""
 
     text: str
     pictures: tuple[Picture, ...] = ()
+    role: str = "user"
+    earlier: tuple["Message", ...] = ()
+
+    @property
+    def turns(self) -> tuple["Message", ...]:
+        return (*self.earlier, self)
+
+    @property
+    def all_pictures(self) -> list[Picture]:
+        return [picture for turn in self.turns for picture in turn.pictures]
 
     def parts(self) -> list[str | Picture]:
         """Text and pictures in order: at their markers if each picture has one, else pictures first."""

@@ -29,6 +29,7 @@ from .targets import choose_targets, is_bare
 log = logging.getLogger(__name__)
 
 # A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer.
+# So is one that shows the image of a benchmark that was evaluated here.
 _POOL = """
 SELECT
     sample_id, coalesce(cause, 'solved') AS kind, pass_rate, source, group_id, teacher, teacher_key,
@@ -36,6 +37,10 @@ SELECT
 FROM results JOIN (SELECT sample_id, group_id FROM sample_index) USING (sample_id)
 LEFT JOIN ({labels}) USING (run_id, sample_id) ANTI JOIN conflicts USING (sample_id)
 WHERE run_id = $run_id AND NOT held_out AND (result = 'solved' OR cause IN ('perception', 'reasoning'))
+    AND sample_id NOT IN (
+        SELECT sample_id FROM (SELECT sample_id, unnest(group_keys) AS digest FROM source_rows)
+        SEMI JOIN benchmark_images USING (digest)
+    )
 """
 
 # One teacher's labels, where no person has overruled them.

@@ -1,15 +1,14 @@
 """`ingest`: read data into the workspace, accounting for every row."""
 
 import logging
-import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ..core.claims import claim
 from ..core.errors import UsageError
 from ..core.hashing import content_key
-from ..core.layout import Layout, PathLike
+from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..data.benchmarks import Benchmark
 from ..data.fields import Columns
 from ..data.published import PUBLICATIONS
@@ -28,12 +27,6 @@ log = logging.getLogger(__name__)
 
 # Raise this when a reader's output changes, so that sources are read again.
 READER_VERSION = 1
-
-Paths = PathLike | Sequence[PathLike]
-
-
-def as_strings(paths: Paths) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def ingest(

@@ -5,31 +5,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..core.claims import claim
 from ..core.errors import GproError, UsageError
-from ..core.layout import Layout, PathLike
+from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.progress import Progress
 from ..data.own_files import READERS
 from ..inference.backends import choose_engine
 from ..inference.regrading import regrade
 from ..inference.runner import run_tasks
 from ..inference.tasks import Task
+from ..models.loader import ModelLoader
 from ..store.database import Snapshot, Store
 from ..store.runs import Purpose, Run, is_known, save_run
 from ..store.sources import QuestionMaker
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
-from .ingest import Paths, as_strings, ingest
-
-if TYPE_CHECKING:
-    from ..models.loading import ModelLoader
+from .ingest import ingest
 
 log = logging.getLogger(__name__)
 
 _CHOSEN = """
 SELECT sample_id, input_id, source, position, group_id FROM sample_index
-WHERE NOT held_out AND sample_id IN (SELECT sample_id FROM source_rows WHERE list_contains($sources, source))
+WHERE held_out = $held_out AND sample_id IN (SELECT sample_id FROM source_rows WHERE list_contains($sources, source))
 ORDER BY place, sample_id LIMIT $limit
 """
 
@@ -71,6 +68,7 @@ def mine(
     holdout: float | None = None,
     decontaminate: Paths = (),
     limit: int | None = None,
+    held_out: bool = False,
     rollouts: int = 4,
     prompt: str | None = None,
     max_new_tokens: int | None = None,
@@ -81,9 +79,12 @@ def mine(
     concurrency: int | None = None,
     ray: str | None = None,
     workspace: PathLike | None = None,
-    loader: "ModelLoader | None" = None,
+    loader: ModelLoader | None = None,
 ) -> MineResult:
-    """One greedy attempt a row, then `rollouts` sampled ones on each failure. A rerun does what is missing."""
+    """One greedy attempt a row, then `rollouts` sampled ones on each failure. A rerun does what is missing.
+
+    With `held_out`, it mines the held-out rows instead, so that their failures can be labelled for the report.
+    """
     if rollouts < 0 or (limit is not None and limit < 1) or not 0 < temperature <= 2:
         raise UsageError("--limit must be at least 1, --rollouts at least 0, and --temperature above 0, up to 2.")
     layout = Layout.at(workspace)
@@ -104,10 +105,11 @@ def mine(
         engine.check()  # Before hours go into downloading and reading a corpus.
     sources = ingest(data, columns=columns, holdout=holdout, decontaminate=decontaminate, workspace=layout.root)
     store = Store(layout)
-    selection = {"sources": [source.source for source in sources], "limit": limit}
+    selection = {"sources": [source.source for source in sources], "limit": limit, "held_out": held_out}
     chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({_CHOSEN})", selection)[0]["n"]
     if not chosen:
-        raise GproError("Every row is held out or rejected, so there is nothing to mine. Give --data other rows.")
+        why = "No row is held out" if held_out else "Every row is held out or rejected"
+        raise GproError(f"{why}, so there is nothing to mine. Give --data other rows.")
 
     backend = cache(engine.start)
     with claim(layout.run_lock(run.run_id), f"Mining {run.model} in this way"):

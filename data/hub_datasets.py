@@ -49,10 +49,20 @@ def load_splits(name: str, config: str | None) -> dict[str, Any]:
 
 
 class HubDataset(Source):
-    """`every_split` reads them all when none is named; otherwise that means `train`, or the only one."""
+    """`every_split` reads them all when none is named; otherwise that means `train`, or the only one.
 
-    def __init__(self, reference: str, columns: Columns, *, every_split: bool = False) -> None:
-        self._name, self._config, self._split = split_reference(reference)
+    `part` gives the config and split apart from the reference.
+    """
+
+    def __init__(
+        self,
+        reference: str,
+        columns: Columns,
+        *,
+        every_split: bool = False,
+        part: tuple[str | None, str | None] | None = None,
+    ) -> None:
+        self._name, self._config, self._split = split_reference(reference) if part is None else (reference, *part)
         self._is_local = Path(self._name).is_dir()
         super().__init__(Path(self._name), f"{self._config} {self._split}" if self._is_local else reference)
         self._columns, self._every_split = columns, every_split
@@ -61,7 +71,7 @@ class HubDataset(Source):
         if self._is_local:
             for path in self.folder.rglob("*"):
                 self.watch(path.relative_to(self.folder).as_posix())
-        return rows_of(enumerate(self._records(), 1), self._columns, self._name)
+        return rows_of(enumerate((record for _, record in self.records()), 1), self._columns, self._name)
 
     def locate(self, name: str) -> Stretch:
         """A repository of loose images is loaded with absolute paths: into itself, or into the hub's cache."""
@@ -72,9 +82,10 @@ class HubDataset(Source):
             raise RowError("missing image", f"{name} is a path; name a column of images with --column image=")
         return super().locate(name)
 
-    def _records(self) -> Iterator[dict[str, Any]]:
+    def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each with the name of its split."""
         splits = load_splits(self._name, self._config)
-        if self._split is None and (self._every_split or len(splits) == 1):
+        if (self._split is None and self._every_split) or (len(splits) == 1 and (self._is_local or not self._split)):
             wanted = list(splits)
         else:
             wanted = [self._split or "train"]
@@ -89,4 +100,4 @@ class HubDataset(Source):
                     named = {
                         c: names[record[c]] if record[c] not in (None, -1) else None for c, names in labels.items()
                     }
-                    yield record | named
+                    yield name, record | named

@@ -1,29 +1,48 @@
-"""Accuracy, length and routes of a model's attempts, and the paired difference between two models."""
+"""Accuracy, length and routes from stored marks, and the paired difference between two models."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from statistics import fmean
 
+from ..core.hashing import content_key
 from ..core.records import Route
-from ..inference.tasks import Attempt
+from ..store.database import Store
+from ..store.runs import Run
+from ..store.spool import Row
+
+_MARKS = """
+SELECT * EXCLUDE (question, answer, response, pieces, routes), response IS NOT NULL AS asked
+FROM scores WHERE evaluation_id = ? ORDER BY position
+"""
+
+
+class Role(StrEnum):
+    MODEL = "model"
+    BASE = "base"
+    RANDOM_ROUTES = "random routes"
 
 
 @dataclass(frozen=True)
 class Score:
-    """A response cut off before its answer is wrong here. `route_shares` is None without GPR modules."""
+    """`accuracy` is None until a judge has scored it. A response cut off before its answer is wrong."""
 
     model: str
     questions: int
-    accuracy: float
-    mean_tokens: float
+    accuracy: float | None
+    worst_case: float | None  # The share of problems that are right in every variant.
+    mean_tokens: float | None
     route_shares: tuple[float, ...] | None
-    correct: Mapping[str, bool]  # By sample id.
+    seconds_per_answer: float | None
+    hit_the_cap: int
+    not_asked: int
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Accuracy after less before, on the same questions, with a 95% interval."""
+    """In points of accuracy, on the same questions, with a 95% interval."""
 
     points: float
     low: float
@@ -32,28 +51,97 @@ class Difference:
     broken: int
 
 
-def score_attempts(model: str, attempts: list[Attempt]) -> Score:
-    counts = [attempt.reply.route_counts for attempt in attempts if attempt.reply.route_counts]
-    totals = [sum(count[route] for count in counts) for route in Route]
+@dataclass(frozen=True)
+class Evaluation:
+    """`seen` rows were trained or validated on, and are scored apart. All the models were asked in one way."""
+
+    benchmark: str
+    seen: bool
+    model: Score
+    base: Score | None
+    random_routes: Score | None
+    against_base: Difference | None
+    against_random_routes: Difference | None
+    prompt_hash: str
+    max_pixels: int
+    max_new_tokens: int
+    judge: str | None
+    notes: list[str]
+    evaluation_id: str
+
+    @property
+    def title(self) -> str:
+        return self.benchmark + (" (seen in training)" if self.seen else "")
+
+    @property
+    def scores(self) -> dict[Role, Score]:
+        roles = {Role.BASE: self.base, Role.RANDOM_ROUTES: self.random_routes, Role.MODEL: self.model}
+        return {role: score for role, score in roles.items() if score is not None}
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def score_of(marks: Sequence[Row]) -> Score:
+    asked = [mark for mark in marks if mark["asked"]]
+    totals = [sum(mark["route_counts"][route] for mark in asked if mark["route_counts"]) for route in Route]
+    problems = defaultdict(list)
+    for mark in asked:
+        problems[mark["group_id"]].append(mark)
+    whole = [variants for variants in problems.values() if len(variants) == variants[0]["variants"]]
     return Score(
-        model=model,
-        questions=len(attempts),
-        accuracy=fmean(attempt.grade.correct for attempt in attempts),
-        mean_tokens=fmean(attempt.reply.tokens or 0 for attempt in attempts),
-        route_shares=tuple(total / sum(totals) for total in totals) if counts else None,
-        correct={attempt.question.sample_id: attempt.grade.correct for attempt in attempts},
+        model=marks[0]["model"],
+        questions=len(asked),
+        accuracy=_mean([mark["score"] for mark in asked]),
+        worst_case=_mean([min(mark["score"] for mark in variants) for variants in whole]),
+        mean_tokens=_mean([mark["tokens"] for mark in asked]),
+        route_shares=tuple(total / sum(totals) for total in totals) if any(totals) else None,
+        seconds_per_answer=_mean([mark["seconds"] for mark in asked]),
+        hit_the_cap=sum(mark["finish_reason"] == "length" for mark in asked),
+        not_asked=len(marks) - len(asked),
     )
 
 
-def paired_difference(before: Score, after: Score, groups: Mapping[str, str]) -> Difference:
+def paired_difference(before: Sequence[Row], after: Sequence[Row]) -> Difference | None:
     """Questions about one image rise and fall together, so the interval treats each group as one draw."""
-    changes = {key: after.correct[key] - right for key, right in before.correct.items() if key in after.correct}
-    mean = fmean(changes.values())
-    residuals: dict[str, float] = {}
-    for key, change in changes.items():
-        residuals[groups[key]] = residuals.get(groups[key], 0.0) + change - mean
+    earlier = {mark["position"]: mark["score"] for mark in before if mark["score"] is not None}
+    pairs = [mark for mark in after if mark["score"] is not None and mark["position"] in earlier]
+    if not (changes := [mark["score"] - earlier[mark["position"]] for mark in pairs]):
+        return None
+    mean, residuals = fmean(changes), defaultdict[str, float](float)
+    for mark, change in zip(pairs, changes, strict=True):
+        residuals[mark["group_id"]] += change - mean
     draws = len(residuals)
     variance = sum(value**2 for value in residuals.values()) * draws / (draws - 1) if draws > 1 else math.inf
-    margin = 1.96 * math.sqrt(variance) / len(changes)
-    fixed, broken = (sum(change == sign for change in changes.values()) for sign in (1, -1))
+    # Student's t, to within 2% from 4 draws on. The floor keeps a few equal changes from looking certain.
+    margin = (1.96 + 2.4 / max(draws - 2, 0.2)) * max(math.sqrt(variance), 1) / len(changes)
+    fixed, broken = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
     return Difference(100 * mean, 100 * max(mean - margin, -1), 100 * min(mean + margin, 1), fixed, broken)
+
+
+def read_evaluation(store: Store, evaluation_id: str) -> list[Evaluation]:
+    """The unseen rows' result and then the seen rows', each if there are any."""
+    (stored,) = store.rows("FROM evaluations JOIN runs USING (run_id) WHERE evaluation_id = ?", [evaluation_id])
+    marks, ask, results = store.rows(_MARKS, [evaluation_id]), Run.model_validate_json(stored["settings"]).ask, []
+    for seen in sorted({mark["seen"] for mark in marks}):
+        model, base, control = ([m for m in marks if m["seen"] == seen and m["role"] == role] for role in Role)
+        results.append(
+            Evaluation(
+                benchmark=stored["benchmark"],
+                seen=seen,
+                model=score_of(model),
+                base=score_of(base) if base else None,
+                random_routes=score_of(control) if control else None,
+                against_base=paired_difference(base, model),
+                against_random_routes=paired_difference(control, model),
+                prompt_hash=content_key(ask.prompt)[:12],
+                max_pixels=ask.image_fit.max_pixels,
+                max_new_tokens=ask.max_new_tokens,
+                judge=model[0]["judge"],
+                notes=stored["notes"],
+                evaluation_id=evaluation_id,
+            )
+        )
+    return results

@@ -5,16 +5,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
 from ..models.catalog import FAMILY_NAMES, ModelSpec, resolve_model, resolve_served_model
+from ..models.loader import ModelLoader
 from .endpoints import server_endpoint
 from .tasks import Backend
-
-if TYPE_CHECKING:
-    from ..models.loading import ModelLoader
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +26,8 @@ class Engine:
     servers: tuple[str, ...] = ()
     concurrency: int | None = None
     ray: str | None = None
-    loader: "ModelLoader | None" = None
+    loader: ModelLoader | None = None
+    route_shares: tuple[tuple[float, ...], ...] | None = None  # By layer, to draw routes from at random.
 
     def check(self) -> None:
         """Refuse now a model that this machine could not run."""
@@ -50,7 +48,7 @@ class Engine:
             return ClusterBackend(self.spec, self.ray)
         from .local import LocalBackend
 
-        return LocalBackend(self.spec, self.loader)
+        return LocalBackend(self.spec, self.loader, self.route_shares)
 
 
 def choose_engine(
@@ -60,7 +58,7 @@ def choose_engine(
     servers: Sequence[str] = (),
     concurrency: int | None = None,
     ray: str | None = None,
-    loader: "ModelLoader | None" = None,
+    loader: ModelLoader | None = None,
 ) -> Engine:
     if ray and servers:
         raise UsageError("Give --server or --ray, not both: several servers need no Ray.")

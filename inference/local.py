@@ -9,8 +9,10 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+import torch
 from PIL import Image
 
 from ..core.errors import RowError
@@ -22,9 +24,9 @@ from ..models.catalog import ModelSpec
 from ..models.contexts import Context, typical_prompt_tokens
 from ..models.decoding import Completion, decode
 from ..models.devices import free_bytes, is_out_of_memory
-from ..models.loading import ModelLoader
+from ..models.loader import ModelLoader
 from ..prompts.templates import student_message
-from ..store.runs import Run
+from ..store.runs import Purpose, Run
 from .tasks import GREEDY, Attempt, Deliver, Skip, Task, attempt_seed
 
 log = logging.getLogger(__name__)
@@ -80,11 +82,17 @@ class BatchSize:
 
 
 class LocalBackend:
-    def __init__(self, spec: ModelSpec, loader: ModelLoader | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, loader: ModelLoader | None = None, route_shares: Sequence[Sequence[float]] | None = None
+    ) -> None:
         self._policy = (loader or ModelLoader()).load(spec)
+        if route_shares is not None:
+            self._policy = replace(self._policy, route_shares=torch.tensor(route_shares))
         self._sizes: dict[str, tuple[BatchSize, BatchSize]] = {}
 
     def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None:
+        if run.purpose is Purpose.EVALUATE and not self._sizes:  # It is timed, so another model's work must not help.
+            self._policy = replace(self._policy, reader=self._policy.reader.emptied())
         rows, sequences = self._sizes.setdefault(run.run_id, self._batch_sizes(run))
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as decoders, ThreadPoolExecutor(1) as grader:
             earlier: list[_Job] = []

@@ -1,5 +1,6 @@
 """Ask, grade, store. Each result is on disk as soon as it exists, so a rerun does only what is missing."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,13 +10,13 @@ from ..core.claims import claim
 from ..core.progress import Progress
 from ..core.records import Question, Reply
 from ..store.database import Store, fetch_rows
-from ..store.runs import Run, save_run
+from ..store.runs import Purpose, Run, save_run
 from ..store.spool import Row
 from .tasks import GREEDY, Answer, Attempt, Backend, Skip, Task
 
 
 def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], progress: Progress) -> None:
-    run_id = run.run_id
+    run_id, is_evaluation, clock = run.run_id, run.purpose is Purpose.EVALUATE, [time.monotonic()]
     greedy: Counter[bool] = Counter()
     # Stored ahead of their grades. If a kill comes between the two, `regrade` makes the grade.
     ungraded: set[tuple[str, int]] = set()
@@ -23,15 +24,19 @@ def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], p
     def deliver(results: Sequence[Answer | Skip], finished: int) -> None:
         answers = {(each.question.input_id, each.rollout): each for each in results if isinstance(each, Answer)}
         attempts = [result for result in results if isinstance(result, Attempt)]
+        new, seconds = [answer for key, answer in answers.items() if key not in ungraded], 0.0
+        if new:  # Wall-clock time, shared out among the answers that it brought.
+            seconds, clock[0] = (time.monotonic() - clock[0]) / len(new), time.monotonic()
         if results:
             store.write(
-                responses=[_response_row(run_id, answer) for key, answer in answers.items() if key not in ungraded],
+                responses=[_response_row(run_id, answer, is_evaluation, seconds) for answer in new],
                 grades=[attempt.grade_row(run_id, attempt.question.sample_id) for attempt in attempts],
                 ask_errors=[_error_row(run_id, result) for result in results if isinstance(result, Skip)],
             )
         ungraded.update(answers)
         ungraded.difference_update((attempt.question.input_id, attempt.rollout) for attempt in attempts)
-        greedy.update(attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY)
+        if not is_evaluation:  # Which a benchmark's own rule scores.
+            greedy.update(attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY)
         if finished:
             progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
 
@@ -39,11 +44,11 @@ def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], p
         backend.work(run, tasks, deliver)
 
 
-def answer_once(
+def replies_to(
     store: Store, run: Run, start_backend: Callable[[], Backend], questions: Sequence[Question], label: str
-) -> list[Attempt | None]:
-    """Each question's greedy attempt, or None if it cannot be asked. The model starts only if one is missing."""
-    with claim(store.layout.run_lock(run.run_id), f"{label} {run.model}"):
+) -> dict[str, Reply]:
+    """Greedy replies by input id, for the questions that can be asked. The model starts only if one is missing."""
+    with claim(store.layout.run_lock(run.run_id), f"Asking {run.model} in this way"):
         save_run(store, run)
         distinct = {question.input_id: question for question in questions}
         replies = _stored_replies(store, run, list(distinct))
@@ -51,6 +56,14 @@ def answer_once(
             backend = start_backend()
             run_tasks(store, run, backend, missing, Progress(label, len(distinct), done=len(replies)))
             replies = _stored_replies(store, run, list(distinct))
+    return replies
+
+
+def answer_once(
+    store: Store, run: Run, start_backend: Callable[[], Backend], questions: Sequence[Question], label: str
+) -> list[Attempt | None]:
+    """Each question's graded greedy attempt, or None if it cannot be asked."""
+    replies = replies_to(store, run, start_backend, questions, label)
     return [
         Attempt.graded(question, GREEDY, replies[question.input_id]) if question.input_id in replies else None
         for question in questions
@@ -69,12 +82,15 @@ def _stored_replies(store: Store, run: Run, input_ids: Sequence[str]) -> dict[st
             row["tokens"],
             row["route_counts"] and tuple(row["route_counts"]),
             row["reasoning"],
+            row["pieces"] and tuple(row["pieces"]),
+            row["routes"] and tuple(row["routes"]),
         )
         for row in rows
     }
 
 
-def _response_row(run_id: str, answer: Answer) -> Row:
+def _response_row(run_id: str, answer: Answer, details: bool, seconds: float) -> Row:
+    """Each token's routes are `details` that would double the size of a mined corpus."""
     reply = answer.reply
     return {
         "run_id": run_id,
@@ -85,7 +101,8 @@ def _response_row(run_id: str, answer: Answer) -> Row:
         "finish_reason": reply.finish_reason,
         "tokens": reply.tokens,
         "route_counts": reply.route_counts,
-    }
+        "seconds": seconds,
+    } | ({"pieces": reply.pieces, "routes": reply.routes} if details else {})
 
 
 def _error_row(run_id: str, skip: Skip) -> Row:

@@ -16,7 +16,7 @@ from ..data.images import decode_image, pixel_digest
 from ..prompts.templates import student_message
 from .catalog import resolve_model
 from .decoding import Completion, decode
-from .loading import ModelLoader
+from .loader import ModelLoader
 from .policy import Policy
 
 ImageLike = PathLike | bytes | Image.Image

@@ -111,6 +111,10 @@ class PromptReader:
         other._segments = _segment_cache(int(self._segments.maxsize) if cache_bytes is None else cache_bytes)
         return other
 
+    def emptied(self) -> "PromptReader":
+        """Another reader, with as much room and nothing in it."""
+        return PromptReader(self.backbone, 4 * self.feature_cache_bytes)
+
     def forget_prompts(self) -> None:
         self._segments.clear()
 
@@ -151,7 +155,7 @@ class PromptReader:
     def _tokenize(
         self, message: Message, settings: AskSettings, prepare: Prepare, features: dict[str, ImageFeatures]
     ) -> PromptTokens | RowError:
-        for picture in message.pictures:
+        for picture in message.all_pictures:
             key = (picture.digest, settings.image_fit)
             if (image := features.get(picture.digest) or self._features.get(key)) is None:
                 try:
@@ -219,7 +223,7 @@ def embed_prompts(
 
 def _spans(prompt: PromptTokens, message: Message, fit: ImageFit) -> list[_Span]:
     """Cut after the last image: questions about the same image then share the costly first span."""
-    pictures = [fit.model_dump(), *(picture.digest for picture in message.pictures)]
+    pictures = [fit.model_dump(), *(picture.digest for picture in message.all_pictures)]
     spans: list[_Span] = []
     for start, end in [(0, prompt.images_end), (prompt.images_end, len(prompt.ids) - 1)]:
         if end > start:

@@ -26,36 +26,26 @@ log = logging.getLogger(__name__)
 MAX_CACHE_BYTES = 4 << 30
 
 
-class ModelLoader:
-    """Keeps the last base model loaded. Give one loader to several stages, and they share its weights and
-    the image features and prompts that it has already read."""
+def load_reader(spec: ModelSpec) -> PromptReader:
+    """The base model; with a fully tuned checkpoint's layers in place of its own, as two sets might not fit."""
+    backbone, folder = load_backbone(spec.base or spec), Path(spec.location)
+    if spec.base is not None and read_checkpoint_description(folder).tune == "full":
+        load_weights(folder / DECODER_FILE, tuned_weights(backbone.stack, "full"))
+    return PromptReader(backbone, min(MAX_CACHE_BYTES, free_bytes(backbone.device) // 4))
 
-    def __init__(self) -> None:
-        self._loaded: dict[str, PromptReader] = {}
 
-    def load(self, spec: ModelSpec, *, to_change: bool = False) -> Policy:
-        """A model that is loaded `to_change` is the caller's alone."""
-        base, folder = spec.base or spec, Path(spec.location)
-        description = None if spec.base is None else read_checkpoint_description(folder)
-        # Whole layers are overwritten in place, as two sets of them might not fit.
-        overwrites = description is not None and description.tune == "full"
-        key = spec.identity if overwrites else base.identity
-        if key not in self._loaded:
-            self._loaded.clear()  # Frees the memory before it is needed again.
-            backbone = load_backbone(base)
-            if overwrites:
-                load_weights(folder / DECODER_FILE, tuned_weights(backbone.stack, "full"))
-            self._loaded[key] = PromptReader(backbone, min(MAX_CACHE_BYTES, free_bytes(backbone.device) // 4))
-        reader = self._loaded.pop(key) if to_change else self._loaded[key]
-        if description is None:
-            return Policy(reader)
-        if description.lora_rank is not None:
-            stack = with_lora(reader.backbone.stack, description.lora_rank).requires_grad_(False)
-            load_weights(folder / DECODER_FILE, tuned_weights(stack, "lora"))
-            reader = reader.fork(reader.backbone.with_stack(stack, in_training=False))
-        gpr = GPRModules(description.shape).to(reader.backbone.device)
-        load_weights(folder / WEIGHTS_FILE, dict(gpr.named_parameters()))
-        return Policy(reader, gpr, description.sample_routes)
+def load_policy(spec: ModelSpec, reader: PromptReader) -> Policy:
+    """What a checkpoint adds to the model that `reader` holds, which stays as it is."""
+    if spec.base is None:
+        return Policy(reader)
+    description = read_checkpoint_description(folder := Path(spec.location))
+    if description.lora_rank is not None:
+        stack = with_lora(reader.backbone.stack, description.lora_rank).requires_grad_(False)
+        load_weights(folder / DECODER_FILE, tuned_weights(stack, "lora"))
+        reader = reader.fork(reader.backbone.with_stack(stack, in_training=False))
+    gpr = GPRModules(description.shape).to(reader.backbone.device)
+    load_weights(folder / WEIGHTS_FILE, dict(gpr.named_parameters()))
+    return Policy(reader, gpr, description.sample_routes)
 
 
 def load_backbone(spec: ModelSpec) -> Backbone:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from tokenizers.decoders import DecodeStream
@@ -35,16 +36,17 @@ class ChatTokenizer:
         self._control = {token.content: number for number, token in added.items() if token.special}
         longest_first = sorted(self._control, key=len, reverse=True)
         self._control_pattern = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
-        self._layouts: dict[tuple[bool, ...], list[str]] = {}
+        self._layout = lru_cache(256)(self._render_layout)
 
     def prompt(self, message: Message, features: Mapping[str, ImageFeatures]) -> PromptTokens:
-        """Tokenize one user turn; `features` holds its pictures by digest."""
-        family, parts = self._backbone.family, message.parts()
+        """`features` holds the conversation's pictures by digest."""
+        family, parts = self._backbone.family, [part for turn in message.turns for part in turn.parts()]
+        shape = tuple((turn.role, tuple(isinstance(p, Picture) for p in turn.parts())) for turn in message.turns)
         texts = (part for part in parts if isinstance(part, str))
         pictures = (part for part in parts if isinstance(part, Picture))
         ids: list[int] = []
         images: list[tuple[int, ImageFeatures]] = []
-        for piece in self._layout(tuple(isinstance(part, Picture) for part in parts)):
+        for piece in self._layout(shape):
             if piece == family.image_token:
                 image = features[next(pictures).digest]
                 before, after = map(self._backbone.tokenizer.convert_tokens_to_ids, family.image_frame())
@@ -72,15 +74,15 @@ class ChatTokenizer:
         tokenizer = self._backbone.tokenizer
         return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
-    def _layout(self, is_picture: tuple[bool, ...]) -> list[str]:
-        """The chat template for these parts, cut into control tokens and the text between them."""
-        if is_picture not in self._layouts:
-            content = [{"type": "image"} if flag else {"type": "text", "text": _TEXT_SLOT} for flag in is_picture]
-            rendered = self._backbone.processor.apply_chat_template(
-                [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
-            )
-            self._layouts[is_picture] = [piece for piece in self._control_pattern.split(rendered) if piece]
-        return self._layouts[is_picture]
+    def _render_layout(self, shape: tuple[tuple[str, tuple[bool, ...]], ...]) -> list[str]:
+        """The chat template cut into control tokens and the text between them, given each turn's role and which of
+        its parts are pictures."""
+        turns = [
+            {"role": role, "content": [{"type": "image"} if p else {"type": "text", "text": _TEXT_SLOT} for p in parts]}
+            for role, parts in shape
+        ]
+        rendered = self._backbone.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        return [piece for piece in self._control_pattern.split(rendered) if piece]
 
     def _positions(self, length: int, images: Sequence[tuple[int, ImageFeatures]]) -> Tensor:
         positions = torch.arange(length).repeat(3, 1)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..attribution.budget import total_spending
 from ..core.layout import Layout, PathLike
+from ..inference.budget import total_spending
 from ..store.database import Store
 from ..store.migrations import SCHEMA_VERSION
 from ..store.summaries import RunSummary, SourceSummary, summarise_runs, summarise_sources
@@ -37,7 +37,7 @@ def status(*, workspace: PathLike | None = None) -> Status:
     elif curriculum is None and checkpoint is None:
         next_command = "build-curriculum --size SIZE"
     else:
-        next_command = "train" if checkpoint is None else "mine --model latest"
+        next_command = "train" if checkpoint is None else "evaluate"
     return Status(
         workspace=str(layout.root),
         schema_version=SCHEMA_VERSION,

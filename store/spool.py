@@ -31,6 +31,10 @@ KEYS: dict[str, tuple[str, ...]] = {
     "verifications": ("run_id", "sample_id", "teacher_key"),
     "charges": ("charge_id",),
     "batches": ("tag",),
+    "evaluations": ("evaluation_id",),
+    "marks": ("evaluation_id", "role", "position"),
+    "judgements": ("case_key", "judge"),
+    "benchmark_images": ("digest",),
     "image_files": (),
 }
 _BYTES_PER_TRANSACTION = 8 << 20
@@ -86,7 +90,8 @@ def _move_in(tables: dict[str, list[Row]], paths: Sequence[str], database: DuckD
                 rows = list({tuple(row[name] for name in key): row for row in rows}.values())
             names = dict.fromkeys(name for row in rows for name in row)
             database.register("spooled", pa.table({name: [row.get(name) for row in rows] for name in names}))
-            database.execute(f"INSERT {'OR REPLACE' if key else ''} INTO {table} BY NAME FROM spooled")
+            on_conflict = "" if not key else "OR IGNORE" if len(names) == len(key) else "OR REPLACE"
+            database.execute(f"INSERT {on_conflict} INTO {table} BY NAME FROM spooled")
             database.unregister("spooled")
     database.commit()
     for path in paths:

@@ -95,3 +95,24 @@ WHERE v.cause IS NOT NULL;
 CREATE OR REPLACE VIEW spending AS
 SELECT model, sum(dollars) AS dollars, coalesce(sum(dollars) FILTER (NOT settled), 0) AS of_which_unsettled
 FROM charges GROUP BY ALL;
+
+-- A judged evaluation is scored by the latest judge that has seen all of it, so that its models compare.
+CREATE OR REPLACE VIEW scores AS
+WITH judges AS (
+    SELECT evaluation_id, judge
+    FROM marks JOIN judgements USING (case_key)
+    JOIN (SELECT evaluation_id, count(case_key) AS cases FROM marks GROUP BY ALL) USING (evaluation_id)
+    GROUP BY evaluation_id, judge, cases HAVING count(*) = cases
+    QUALIFY row_number() OVER (PARTITION BY evaluation_id ORDER BY max(judged_at) DESC, judge) = 1
+)
+SELECT
+    e.benchmark, runs.model, m.role, m.item, m.question, m.answer, r.response, coalesce(m.score, j.score) AS score,
+    m.seen, m.category, r.finish_reason, r.tokens, r.seconds, r.route_counts, r.pieces, r.routes, judges.judge,
+    m.sample_id, m.group_id, m.variants, m.position, m.case_key, m.run_id, m.evaluation_id
+FROM marks m
+JOIN evaluations e USING (evaluation_id)
+JOIN runs ON runs.run_id = m.run_id
+LEFT JOIN (FROM responses WHERE rollout = 0 AND run_id IN (SELECT run_id FROM marks)) r
+    ON r.run_id = m.run_id AND r.input_id = m.input_id
+LEFT JOIN judges ON judges.evaluation_id = m.evaluation_id
+LEFT JOIN judgements j ON j.case_key = m.case_key AND j.judge = judges.judge;

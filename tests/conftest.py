@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ import gpro_data
 from gpro_data.cli.main import run
 from support.chat_server import ChatServer
 from support.datasets import digit_rows, write_jsonl
+
+# Before torch is imported: two test processes share the cores, and tiny models gain nothing from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

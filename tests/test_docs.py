@@ -27,3 +27,9 @@ def test_links_between_pages_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = [page.parent / to for page in pages for to in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
     assert links and [link for link in links if not link.exists()] == []
+
+
+def test_the_command_reference_is_up_to_date():
+    from gpro_data.cli.reference import command_reference
+
+    assert (ROOT / "docs/commands.md").read_text(encoding="utf-8") == command_reference() + "\n"

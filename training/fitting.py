@@ -15,7 +15,7 @@ from ..core.settings import AskSettings
 from ..data.curriculum_folder import Lesson, read_lessons
 from ..models.checkpoint_format import TrainOutcome
 from ..models.devices import is_out_of_memory
-from ..models.loading import ModelLoader
+from ..models.loader import ModelLoader
 from ..models.policy import Policy
 from .config import TrainConfig
 from .forecast import estimate_seconds, footprint

@@ -114,7 +114,11 @@ class PPO:
             for rollout, advantage in zip(group, group_advantages(totals, correct)[0].tolist(), strict=True):
                 centred[id(rollout)], has_signal[id(rollout)] = advantage, bool(correct.any())
         prepared = []
-        ordered = (rollout for group in groups for rollout in sorted(group, key=lambda each: len(each.tokens)))
+        # By length, to spare padding; but only among as many as share a prompt, if prompts must be run, or as were
+        # decoded together, whose prompts fit in memory.
+        together = config.rollouts if session.learner.acting.in_training else session.config.runtime.decode_batch_size
+        chunks = batched((rollout for group in groups for rollout in group), together or 1)
+        ordered = (rollout for chunk in chunks for rollout in sorted(chunk, key=lambda each: len(each.tokens)))
         for rollouts in session.micro_batches(ordered):
             contexts, lengths = session.contexts(rollouts), [len(rollout.tokens) for rollout in rollouts]
             reference, device = self._replay(self._reference, contexts, rollouts), session.learner.acting.device

@@ -86,7 +86,7 @@ class Session:
         return [read[each.question] for each in responses]
 
     def micro_batches(self, responses: Iterable[R]) -> Iterator[list[R]]:
-        """In order, so that a question's responses stay together and share its prompt."""
+        """In the order given."""
         batch: list[R] = []
         for response in responses:
             if batch and self._tokens([*batch, response]) > (self.config.runtime.micro_batch_tokens or 0):

@@ -15,7 +15,7 @@ _TUNED_WIDTH = 576
 _DECODER_RATES = {"gpr": (None, None), "lora": (2e-4, 1e-5), "full": (1e-5, 1e-6)}  # Warm start, PPO.
 _USABLE_SHARE = 0.92
 # Micro-batch tokens and sequences decoded at once, past which a device gains nothing.
-_LARGEST = {"cpu": (4096, 64), "cuda": (32768, 256)}
+_LARGEST = {"cpu": (1024, 64), "cuda": (32768, 256)}
 # A token of prompt that is only attended to takes about this much less memory than one that is run.
 PROMPT_DISCOUNT = 8
 

@@ -4,19 +4,16 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..core.environment import read_environment
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
 from ..models.checkpoint_format import TrainOutcome, read_checkpoint_description
+from ..models.loader import ModelLoader
 from .config import TrainConfig, read_config
 from .logs import CHECKPOINT_LOGS, Record, read_log
 from .plan import TrainPlan, make_plan
 from .tracking import check_trackers
-
-if TYPE_CHECKING:
-    from ..models.loading import ModelLoader
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +44,7 @@ def train(
     tune: str | None = None,
     without: Sequence[str] = (),
     processes: int | None = None,
-    loader: "ModelLoader | None" = None,
+    loader: ModelLoader | None = None,
 ) -> TrainResult:
     """Warm-start GPR modules on a curriculum, then run `steps` of PPO. A rerun resumes.
 
@@ -70,7 +67,7 @@ def train(
     return TrainResult.of(plan.checkpoint)
 
 
-def _carry_out(plan: TrainPlan, processes: int | None, loader: "ModelLoader | None") -> None:
+def _carry_out(plan: TrainPlan, processes: int | None, loader: ModelLoader | None) -> None:
     # These import torch, which a mistyped argument should not wait for.
     from .fitting import fit
     from .launch import launch, processes_to_start

@@ -1,8 +1,8 @@
 import pytest
 
 import gpro_data
-from gpro_data.attribution.prices import Price, read_catalogue
 from gpro_data.inference.chat import Usage
+from gpro_data.inference.prices import Price, read_catalogue
 from support.chat_server import completion, failure, judgement
 from support.openai_server import DOLLARS_EACH, MODEL
 

@@ -1,5 +1,7 @@
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -32,10 +34,11 @@ def test_the_four_stages_pick_up_from_each_other(cli, student, tmp_path):
 def test_the_demo_ends_with_causes_a_comparison_and_what_to_type(cli, student):
     outcome = cli("demo", "--model", student, "--charts", 6)
     assert outcome.code == 0, outcome.err
-    for expected in ("perception", "10 questions about 2 unseen charts", "Before", "After", "gpro-data mine"):
+    for expected in ("perception", "Held-out rows, 10 questions", "Against student0", "report.html", "gpro-data mine"):
         assert expected in outcome.out
-    leaked = "FROM attempts JOIN samples USING (sample_id) WHERE source = 'test'"
-    assert cli("sql", leaked, "--json", "--workspace", "gpro-demo").json == []
+    (curriculum,) = Path("gpro-demo/curricula").glob("*/manifest.json")
+    assert list(json.loads(curriculum.read_text())["sources"]) == ["train"]
+    assert "Before and after" in Path("gpro-demo/report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

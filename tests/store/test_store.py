@@ -95,12 +95,26 @@ def test_a_workspace_from_a_newer_release_is_left_alone(store):
         gpro_data.status()
 
 
+def test_a_workspace_in_format_1_keeps_its_responses(tmp_path):
+    from gpro_data.store.migrations import MIGRATIONS
+
+    (tmp_path / "old").mkdir()
+    with duckdb.connect(tmp_path / "old" / "workspace.duckdb") as database:
+        database.execute(MIGRATIONS[0])
+        database.execute("INSERT INTO meta VALUES ('schema_version', '1')")
+        database.execute("INSERT INTO responses VALUES ('run', 'input', 0, 'Seven.', NULL, 'stop', 2, [1, 0, 1])")
+    kept = gpro_data.sql("SELECT response, tokens, seconds IS NULL FROM responses", workspace="old")
+    assert kept.to_numpy().tolist() == [["Seven.", 2, True]] and gpro_data.sql("FROM scores", workspace="old").empty
+
+
 def test_an_older_workspace_is_migrated_whole_or_not_at_all(store, monkeypatch):
     from gpro_data.store import migrations
 
+    released = migrations.MIGRATIONS
+
     def next_release(script):
-        monkeypatch.setattr(migrations, "MIGRATIONS", (migrations.MIGRATIONS[0], script))
-        monkeypatch.setattr(migrations, "SCHEMA_VERSION", 2)
+        monkeypatch.setattr(migrations, "MIGRATIONS", (*released, script))
+        monkeypatch.setattr(migrations, "SCHEMA_VERSION", len(released) + 1)
 
     store.write(ask_errors=[ERROR])
     next_release("CREATE TABLE added (x INT); SELECT error('half way')")

@@ -43,7 +43,7 @@ def test_it_is_ready_to_upload(checkpoint, tmp_path_factory):
     card = ModelCard.load(checkpoint / "README.md")
     assert card.data.library_name == "gpro-data" and "model-labelled" in card.text
     settings = json.loads((checkpoint / "gpro.json").read_text())["train_config"]
-    assert settings["ppo"]["learning_rate"] == 3e-5 and settings["runtime"]["micro_batch_tokens"] == 4096
+    assert settings["ppo"]["learning_rate"] == 3e-5 and settings["runtime"]["micro_batch_tokens"] == 1024
 
 
 def test_stock_loaders_refuse_it(checkpoint):

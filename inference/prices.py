@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from ..core.errors import UsageError, first_line
 from ..core.settings import StrictModel, first_problem
-from ..inference.chat import PromptDetails, Usage
+from .chat import PromptDetails, Usage
 
 BATCH_DISCOUNT = 0.5
 CACHE_WRITE_SURCHARGE = 0.25

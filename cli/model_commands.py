@@ -1,0 +1,121 @@
+"""The commands that use a trained model. Each imports its stage only when it runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import (
+    AsJson,
+    Column,
+    MaxNewTokens,
+    MaxPixels,
+    Ray,
+    ServerConcurrency,
+    Servers,
+    StudentPrompt,
+    Workspace,
+    Yes,
+    parse_columns,
+    parse_count,
+)
+
+app = typer.Typer()
+Checkpoint = Annotated[str, typer.Option(help="A checkpoint, `latest`, an alias, a hub id or a folder.")]
+
+
+@app.command()
+def evaluate(
+    model: Annotated[
+        str | None, typer.Option(help="A checkpoint or base model. Default: the latest checkpoint, or the mined model.")
+    ] = None,
+    benchmark: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="all, mathvision, mathverse, mathvista, dynamath or mmvet; NAME:SPLIT; NAME=PATH. Repeatable."
+        ),
+    ] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="A file or hub id of your own. Repeatable. Default: the held-out rows.")
+    ] = None,
+    column: Column = None,
+    limit: Annotated[
+        int | None, typer.Option(parser=parse_count, metavar="COUNT", help="A fair sample of so many from each.")
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(help="The model to compare with, or none. Default: a checkpoint's base.")
+    ] = None,
+    random_routes: Annotated[
+        bool, typer.Option("--random-routes", help="Add a control that draws routes at each layer's own shares.")
+    ] = False,
+    prompt: StudentPrompt = None,
+    max_new_tokens: MaxNewTokens = None,
+    max_pixels: MaxPixels = None,
+    server: Servers = None,
+    concurrency: ServerConcurrency = None,
+    ray: Ray = None,
+    judge: Annotated[
+        str | None, typer.Option(help="The model that scores MM-Vet. Given alone, it scores the stored answers.")
+    ] = None,
+    judge_server: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Where the judge is. Default: OpenAI.")
+    ] = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    workspace: Workspace = None,
+) -> None:
+    """Measure accuracy, length and routes on benchmarks, own data or held-out rows."""
+    from ..evaluation.evaluate import evaluate
+    from . import score_views, terminal
+
+    results = evaluate(
+        model,
+        benchmarks=benchmark or (),
+        data=data or (),
+        columns=parse_columns(column),
+        limit=limit,
+        against=against,
+        random_routes=random_routes,
+        prompt=prompt,
+        max_new_tokens=max_new_tokens,
+        max_pixels=max_pixels,
+        servers=server or (),
+        concurrency=concurrency,
+        ray=ray,
+        judge=judge,
+        judge_servers=judge_server or (),
+        yes=yes,
+        workspace=workspace,
+    )
+    (terminal.print_json if as_json else score_views.show_evaluations)(results)
+
+
+@app.command()
+def ask(
+    question: Annotated[str, typer.Argument(help="It is put into the model's own prompt.")],
+    image: Annotated[list[Path] | None, typer.Option(exists=True, dir_okay=False, help="Repeatable.")] = None,
+    model: Checkpoint = "latest",
+    prompt: StudentPrompt = None,
+    max_new_tokens: MaxNewTokens = None,
+    as_json: AsJson = False,
+    workspace: Workspace = None,
+) -> None:
+    """Answer one question, with tokens coloured by route."""
+    from ..models.assistant import load
+    from . import score_views, terminal
+
+    reply = load(model, prompt=prompt, max_new_tokens=max_new_tokens, workspace=workspace).ask(question, image or ())
+    (terminal.print_json if as_json else score_views.show_answer)(reply)
+
+
+@app.command()
+def serve(
+    model: Checkpoint = "latest",
+    host: Annotated[str, typer.Option(help="Any but this machine's own needs GPRO_SERVER_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    workspace: Workspace = None,
+) -> None:
+    """Put a checkpoint behind an OpenAI-compatible chat endpoint."""
+    from ..inference.serving import serve
+
+    serve(model, host=host, port=port, workspace=workspace)

@@ -1,0 +1,71 @@
+"""The commands that only look. Each imports its stage only when it runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import (
+    AsJson,
+    MinedModel,
+    Workspace,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def report(
+    model: MinedModel = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write. Default: report.html in the workspace.")] = None,
+    workspace: Workspace = None,
+) -> None:
+    """Write one self-contained HTML file on failures, causes, training and its results."""
+    from ..reporting.report import report
+    from . import views
+
+    print(views.short_path(report(model=model, out=out, workspace=workspace)))
+
+
+@app.command()
+def status(as_json: AsJson = False, workspace: Workspace = None) -> None:
+    """Show where the work stands."""
+    from ..reporting.status import status
+    from . import terminal, views
+
+    (terminal.print_json if as_json else views.show_status)(status(workspace=workspace))
+
+
+@app.command()
+def sql(
+    query: Annotated[str, typer.Argument(help="Views: samples, attempts, failures, attributions, rejects.")],
+    as_json: AsJson = False,
+    workspace: Workspace = None,
+) -> None:
+    """Run a read-only query on the workspace."""
+    from ..reporting.queries import sql_rows
+    from . import terminal
+
+    names, rows = sql_rows(query, workspace=workspace)
+    if as_json:
+        terminal.print_json([dict(zip(names, row, strict=True)) for row in rows])
+    else:
+        terminal.print_result(names, rows)
+
+
+@app.command()
+def grade(file: Annotated[Path, typer.Argument(help="JSONL of question, choices, answer and response.")]) -> None:
+    """Print each row with its verdict added."""
+    from ..core.errors import GproError
+    from ..core.progress import stderr
+    from ..evaluation.response_files import grade_file
+
+    ungraded = 0
+    for line in grade_file(file):
+        if isinstance(line, GproError):
+            stderr.print(line)
+            ungraded += 1
+        else:
+            typer.echo(line.encode())
+    if ungraded:
+        raise GproError(f"{ungraded:,} lines were left out. Fix them and run again.")

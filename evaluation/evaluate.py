@@ -1,0 +1,195 @@
+"""`evaluate`: a model's accuracy, length and routes, beside those of its base."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..core.errors import GproError, UsageError
+from ..core.hashing import content_key
+from ..core.layout import Layout, PathLike, Paths, as_strings
+from ..core.records import Reply, Route
+from ..core.settings import AskSettings
+from ..data.curriculum_folder import read_lessons, read_manifest
+from ..data.seen_rows import SeenRows
+from ..inference.backends import Engine, choose_engine
+from ..inference.runner import replies_to
+from ..models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
+from ..models.loader import ModelLoader
+from ..store.database import Store
+from ..store.runs import Purpose, Run, mined_run, now
+from ..store.spool import Row
+from .benchmarks import NAMES, benchmark_exam, parse_benchmark
+from .exams import Exam, own_exam, workspace_exam
+from .judging import Judge, case_key, judge_answers
+from .scores import Evaluation, Role, read_evaluation
+
+HELD_OUT, VALIDATION = "Held-out rows", "Validation rows"
+
+
+def evaluate(
+    model: PathLike | None = None,
+    *,
+    benchmarks: Paths = (),
+    data: Paths = (),
+    columns: Mapping[str, str] | None = None,
+    limit: int | None = None,
+    against: PathLike | None = None,
+    random_routes: bool = False,
+    prompt: str | None = None,
+    max_new_tokens: int | None = None,
+    max_pixels: int | None = None,
+    servers: Sequence[str] = (),
+    concurrency: int | None = None,
+    ray: str | None = None,
+    judge: str | None = None,
+    judge_servers: Paths = (),
+    yes: bool = False,
+    workspace: PathLike | None = None,
+    loader: ModelLoader | None = None,
+) -> list[Evaluation]:
+    """Greedy answers to `benchmarks` and `data`, or else to the workspace's held-out rows. A rerun resumes.
+
+    A checkpoint is compared with its base, or with the model `against`; "none" compares with nothing. Given only a
+    `judge`, this scores the stored answers that need one.
+    """
+    if limit is not None and limit < 1:
+        raise UsageError("--limit must be at least 1.")
+    if judge_servers and not judge:
+        raise UsageError("With --judge-server, name its model with --judge.")
+    layout, named = Layout.at(workspace), as_strings(benchmarks)
+    named = list(dict.fromkeys(each for text in named for each in (NAMES if text == "all" else [text])))
+    for text in named:
+        parse_benchmark(text)
+
+    if judge and not (model or named or data):
+        store = Store(layout)
+        needing = "FROM evaluations SEMI JOIN (FROM marks WHERE case_key IS NOT NULL) USING (evaluation_id)"
+        if not (ids := [row["evaluation_id"] for row in store.rows(f"{needing} ORDER BY evaluated_at")]):
+            raise GproError("No stored answers need a judge. Run `gpro-data evaluate --benchmark mmvet` first.")
+    else:
+        if model is None:
+            model = LATEST_CHECKPOINT if layout.checkpoints.latest() else mined_run(Store(layout)).location
+        loader = loader or ModelLoader()  # A checkpoint and its base share their weights.
+        engine = choose_engine(model, layout, servers=servers, concurrency=concurrency, ray=ray, loader=loader)
+        if random_routes and (engine.spec.base is None or ray):
+            raise UsageError("--random-routes needs a GPR checkpoint, run without --ray.")
+        ask = engine.spec.asked(prompt, max_new_tokens, max_pixels)
+        rival = _rival(engine.spec, against, ask, layout)
+        exams = [benchmark_exam(text, limit) for text in named]
+        exams += [own_exam(text, columns or {}, limit) for text in as_strings(data)]
+        store = Store(layout, create=bool(exams))
+        sitting = _Sitting(store, engine, rival, ask, random_routes)
+        ids = [sitting.sit(exam) for exam in exams or [_default_exam(store, limit)]]
+    if judge:
+        judge_answers(store, ids, Judge(judge, as_strings(judge_servers), yes))
+    return [result for evaluation_id in ids for result in read_evaluation(store, evaluation_id)]
+
+
+def _rival(spec: ModelSpec, against: PathLike | None, ask: AskSettings, layout: Layout) -> ModelSpec | None:
+    if against is None or os.fspath(against) == "none":
+        return spec.base if against is None else None
+    rival, fit = resolve_model(against, layout), ask.image_fit
+    same_pixels = rival.ask.image_fit == (
+        fit if fit.square else fit.model_copy(update={"max_pixels": rival.ask.image_fit.max_pixels})
+    )
+    if not same_pixels or (rival.base is not None and rival.ask != spec.ask):
+        raise UsageError(
+            f"{rival.name} expects another prompt, pixel budget or token cap, so a paired difference would mislead. "
+            "Evaluate it by itself."
+        )
+    return rival
+
+
+def _default_exam(store: Store, limit: int | None) -> Exam:
+    if (exam := workspace_exam(store, HELD_OUT, None, limit)).items:
+        return exam
+    if (folder := store.layout.curricula.latest()) and folder.is_dir():
+        lessons = read_lessons(folder, read_manifest(folder).files.get("validation", []))
+        ids = [lesson.question.sample_id for lesson in lessons]
+        if ids and (exam := workspace_exam(store, VALIDATION, ids, limit)).items:
+            note = "No rows are held out. These were not trained on, but chose the weights, and are mostly failures."
+            return replace(exam, notes=[note])
+    raise GproError("No rows are held out. Give --benchmark or --data, or run `gpro-data ingest --holdout 0.1`.")
+
+
+@dataclass(frozen=True)
+class _Sitting:
+    """The models to compare, all asked in one way."""
+
+    store: Store
+    engine: Engine
+    rival: ModelSpec | None
+    ask: AskSettings
+    random_routes: bool
+
+    def sit(self, exam: Exam) -> str:
+        """Ask what has not been asked, mark every answer, and return the evaluation's id."""
+        if exam.is_benchmark:
+            digests = {picture.digest for item in exam.items for picture in item.question.pictures}
+            self.store.write(benchmark_images=[{"digest": digest} for digest in digests])
+        answers = {Role.MODEL: self._answers(self.engine, exam)}
+        if self.random_routes:
+            engine = replace(self.engine, route_shares=_layer_shares(answers[Role.MODEL][1]))
+            answers[Role.RANDOM_ROUTES] = self._answers(engine, exam)
+        if self.rival is not None:
+            answers[Role.BASE] = self._answers(replace(self.engine, spec=self.rival, servers=()), exam)
+
+        checkpoints = [spec for spec in (self.engine.spec, self.rival) if spec and spec.base]
+        trained_on = [SeenRows.of_checkpoint(Path(spec.location)) for spec in checkpoints]
+        seen = [any(rows.covers(item.question, item.phashes) for rows in trained_on) for item in exam.items]
+        run_ids = {role: run.run_id for role, (run, _) in answers.items()}
+        evaluation_id = content_key(run_ids, exam.name, [item.question.sample_id for item in exam.items])[:12]
+        marks = [
+            {"evaluation_id": evaluation_id, "role": role, "run_id": run.run_id, "seen": seen[place]}
+            | _mark(exam, place, reply)
+            for role, (run, replies) in answers.items()
+            for place, reply in enumerate(replies)
+        ]
+        about = {"run_id": run_ids[Role.MODEL], "benchmark": exam.name, "notes": exam.notes, "evaluated_at": now()}
+        self.store.write(marks=marks, evaluations=[{"evaluation_id": evaluation_id, **about}])
+        return evaluation_id
+
+    def _answers(self, engine: Engine, exam: Exam) -> tuple[Run, list[Reply | None]]:
+        spec, shares = engine.spec, engine.route_shares
+        run = Run(
+            purpose=Purpose.EVALUATE,
+            model=spec.name,
+            location=spec.location,
+            identity=spec.identity if shares is None else content_key(spec.identity, "random routes", shares),
+            ask=self.ask,
+            servers=engine.servers,
+        )
+        # By group, so that questions about one image meet in a batch.
+        questions = [item.question for item in sorted(exam.items, key=lambda item: item.group)]
+        label = f"{exam.name}: {Path(spec.name).name}{'' if shares is None else ' with random routes'}"
+        if not (replies := replies_to(self.store, run, engine.start, questions, label)):
+            (error, *_) = self.store.rows("SELECT reason, detail FROM ask_errors WHERE run_id = ?", [run.run_id])
+            raise GproError(f"No question of {exam.name} could be asked ({error['reason']}: {error['detail']}).")
+        return run, [replies.get(item.question.input_id) for item in exam.items]
+
+
+def _mark(exam: Exam, position: int, reply: Reply | None) -> Row:
+    item, question = exam.items[position], exam.items[position].question
+    return {
+        "position": position,
+        "item": item.id,
+        "sample_id": question.sample_id,
+        "input_id": question.input_id,
+        "question": question.text,
+        "answer": question.answers[0],
+        "category": item.category,
+        "group_id": item.group,
+        "variants": item.variants,
+        "score": float(exam.rule(reply, item.key, question.text)) if reply and exam.rule else None,
+        "case_key": case_key(question.text, question.answers[0], reply.text) if reply and not exam.rule else None,
+    }
+
+
+def _layer_shares(replies: Sequence[Reply | None]) -> tuple[tuple[float, ...], ...]:
+    """How often each GPR layer took each route, in the model's own answers to these questions."""
+    tokens = [token for reply in replies if reply for token in reply.routes or ()]
+    routes = np.frombuffer("".join(tokens).encode(), np.uint8).reshape(len(tokens), -1) - ord("0")
+    return tuple(tuple(round(float((layer == route).mean()), 4) for route in Route) for layer in routes.T)

@@ -1,0 +1,109 @@
+"""Scoring stored answers with a judge model. It needs only the workspace, so it can run later and elsewhere."""
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.claims import claim
+from ..core.consent import require_consent
+from ..core.errors import GproError, RowError
+from ..core.hashing import content_key
+from ..core.progress import Progress
+from ..inference.budget import Budget, Reservation
+from ..inference.chat import Json
+from ..inference.endpoints import openai_endpoint, server_endpoint
+from ..inference.prices import dollars_text, read_catalogue
+from ..prompts.templates import builtin_template, render
+from ..store.database import Store
+from ..store.runs import now
+from ..store.spool import Row
+
+log = logging.getLogger(__name__)
+
+_CONCURRENCY, _TRIES, _REPLY_TOKENS = 8, 3, 1024
+_MARK = re.compile(r"\W*(?:(?:mark|score)\W*)?(?<![-.])(1(?:\.0+)?|0(?:\.\d+)?|\.\d+)(?![\d/]|\.\d)", re.IGNORECASE)
+_PENDING = """
+SELECT DISTINCT case_key, question, answer, response FROM scores
+WHERE case_key IS NOT NULL AND list_contains($evaluations, evaluation_id)
+    AND case_key NOT IN (SELECT case_key FROM judgements WHERE judge = $judge)
+ORDER BY case_key
+"""
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Without `servers`, a model of OpenAI's."""
+
+    name: str
+    servers: Sequence[str] = ()
+    yes: bool = False
+
+
+def case_key(question: str, answer: str, response: str) -> str:
+    return content_key(builtin_template("judge"), question, answer, response)
+
+
+def read_mark(reply: str) -> float | None:
+    found = _MARK.match(reply.rpartition("</think>")[2].strip())
+    return round(float(found[1]), 1) if found else None
+
+
+def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> None:
+    from ..inference.client import ChatClient
+    from ..inference.workers import work_through
+
+    endpoint = server_endpoint(judge.servers) if judge.servers else openai_endpoint()
+    catalogue, template = read_catalogue(store.layout.teachers_file), builtin_template("judge")
+    model = catalogue.aliases.get(judge.name, judge.name) if endpoint.hosts == "api.openai.com" else judge.name
+    price, budget = catalogue.price_of(model), Budget(store, model, None)
+    hosted = price is not None or endpoint.is_openai
+    # Hosted models may keep requests, and refuse a temperature.
+    settings: Json = {"store": False, **(price.parameters if price else {})} if hosted else {"temperature": 0}
+    optional = {name: {} for name in settings} | {"max_completion_tokens": {"max_tokens": _REPLY_TOKENS}}
+
+    def prompt_for(case: Row) -> str:
+        record = {"question": case["question"], "reference": case["answer"], "response": case["response"]}
+        return render(template, record=json.dumps(record, ensure_ascii=False))
+
+    async def mark(case: Row) -> None:
+        prompt, score, said = prompt_for(case), None, ""
+        body = {
+            "model": model,
+            "messages": [{"role": "user", "content": prompt}],
+            "max_completion_tokens": _REPLY_TOKENS,
+        }
+        for _ in range(_TRIES):
+            try:
+                reply = await client.complete(body | settings, optional)
+            except RowError as error:
+                raise GproError(f"The judge failed on an answer. Run the command again to go on ({error})") from error
+            if price is not None:
+                worst_case = Reservation(price.dollars(len(prompt.encode()), _REPLY_TOKENS))
+                store.write(charges=[budget.settle(worst_case, price.charged(reply.usage))])
+            if (score := read_mark(said := reply.choices[0].message.content or "")) is not None:
+                break
+        unreadable.append(score is None)
+        row = {"case_key": case["case_key"], "judge": model, "score": score or 0.0, "reply": said, "judged_at": now()}
+        store.write(judgements=[row])
+        progress.advance()
+
+    with claim(store.layout.root / f"judge-{content_key(model)}.lock", f"Judging by {model}"):
+        if not (cases := store.rows(_PENDING, {"evaluations": list(evaluation_ids), "judge": model})):
+            return
+        if endpoint.is_openai and not endpoint.key:
+            raise GproError("The answers are stored. To judge them, set OPENAI_API_KEY or give --judge-server URL.")
+        if not judge.yes and (price or not endpoint.is_on_this_machine):
+            tokens = sum(len(prompt_for(case).encode()) for case in cases) / 4
+            cost = (
+                f"for about {dollars_text(price.dollars(tokens, 8 * len(cases)))}"
+                if price
+                else "at a price not known here"
+            )
+            require_consent(f"Send {len(cases):,} answers to {model} at {endpoint.hosts}, {cost}?")
+        client, unreadable = ChatClient(endpoint, _CONCURRENCY), list[bool]()
+        with store.draining(), Progress("Judging", len(cases), unit="answers") as progress:
+            work_through(client, cases, mark)
+    if any(unreadable):
+        log.warning("%s gave no readable mark for %d answers, which count as 0.", model, sum(unreadable))

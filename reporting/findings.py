@@ -1,0 +1,155 @@
+"""What mining and labelling found, as the few numbers and examples that a report shows, however many rows there are."""
+
+import base64
+import io
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..attribution.agreement import wilson_interval
+from ..core.errors import RowError
+from ..core.records import Cause, Question
+from ..data.images import decode_image
+from ..store.database import Store
+from ..store.sources import QuestionMaker
+from ..store.spool import Row
+
+MAX_GROUPS = 12
+EXAMPLES_PER_CAUSE = 3
+_THUMBNAIL, _IMAGES_SHOWN = (560, 420), 2
+
+_CAUSES_BY = """
+SELECT coalesce({column}, '(none)') AS name, cause, count(*) AS n
+FROM (SELECT sample_id, cause FROM causes WHERE run_id = ?) JOIN samples USING (sample_id) GROUP BY ALL
+"""
+
+_DIFFICULTY = """
+SELECT round(pass_rate * 4) / 4 AS pass_rate, coalesce(cause, 'unlabelled') AS cause, count(*) AS n
+FROM results LEFT JOIN (SELECT run_id, sample_id, cause FROM causes) USING (run_id, sample_id)
+WHERE run_id = ? AND result = 'failed' AND pass_rate IS NOT NULL GROUP BY ALL ORDER BY ALL
+"""
+
+# Bands that double in length.
+_LENGTHS = """
+SELECT (2 ** floor(log2(greatest(tokens, 1))))::INTEGER AS least, count(*) AS n, count_if(result = 'solved') AS solved
+FROM results JOIN (SELECT run_id, input_id, tokens FROM responses WHERE rollout = 0) USING (run_id, input_id)
+WHERE run_id = ? AND tokens IS NOT NULL GROUP BY ALL ORDER BY ALL
+"""
+
+_EXAMPLES = """
+WITH chosen AS (
+    SELECT run_id, sample_id, cause, teacher, evidence FROM causes
+    WHERE run_id = ? AND cause IN ('perception', 'reasoning')
+    QUALIFY row_number() OVER (PARTITION BY cause ORDER BY sample_id) <= ?
+)
+SELECT cause, teacher, evidence, source, question, choices, answer, also_accepted, images, response
+FROM chosen JOIN samples USING (sample_id) JOIN responses USING (run_id, input_id)
+WHERE rollout = 0 ORDER BY cause, sample_id
+"""
+
+_CHANGES = """
+WITH paired AS (
+    SELECT sample_id, max(score) FILTER (role = 'base') AS before, max(score) FILTER (role = 'model') AS after
+    FROM scores WHERE evaluation_id = $evaluation AND seen = $seen GROUP BY position, sample_id
+), base_causes AS (
+    SELECT sample_id, arg_max(cause, labelled_at) AS cause FROM causes JOIN runs USING (run_id)
+    WHERE settings->>'identity' IN (
+        SELECT prefix || (settings->>'identity') FROM runs, (VALUES (''), ('served ')) AS kinds(prefix)
+        WHERE run_id IN (SELECT run_id FROM marks WHERE evaluation_id = $evaluation AND role = 'base')
+    )
+    GROUP BY ALL
+)
+SELECT
+    CASE WHEN before >= 0.5 THEN 'solved' ELSE coalesce(cause, 'unlabelled') END AS was, count(*) AS n,
+    count_if(after >= 0.5) AS right_after
+FROM paired LEFT JOIN base_causes USING (sample_id)
+WHERE before IS NOT NULL AND after IS NOT NULL GROUP BY was ORDER BY was = 'solved', was
+"""
+
+
+@dataclass(frozen=True)
+class Rate:
+    name: str
+    hits: int
+    total: int
+
+    @property
+    def share(self) -> float:
+        return self.hits / self.total
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson_interval(self.hits, self.total)
+
+
+def perception_rates(counts: dict[str, dict[str, int]]) -> list[Rate]:
+    """Of each group's perception and reasoning failures, the perception ones. The smallest groups are merged."""
+    rates = [
+        Rate(name, causes.get(Cause.PERCEPTION, 0), causes.get(Cause.PERCEPTION, 0) + causes.get(Cause.REASONING, 0))
+        for name, causes in counts.items()
+    ]
+    rates = sorted((rate for rate in rates if rate.total), key=lambda rate: (-rate.total, rate.name))
+    if len(rates) > MAX_GROUPS:
+        rest = rates[MAX_GROUPS - 1 :]
+        rates[MAX_GROUPS - 1 :] = [Rate(f"{len(rest):,} others", sum(r.hits for r in rest), sum(r.total for r in rest))]
+    return rates
+
+
+def causes_by(store: Store, run_id: str, column: str) -> list[Rate]:
+    counts: dict[str, dict[str, int]] = defaultdict(dict)
+    for row in store.rows(_CAUSES_BY.format(column=column), [run_id]):
+        counts[row["name"]][row["cause"]] = row["n"]
+    return perception_rates(counts)
+
+
+def difficulty(store: Store, run_id: str) -> dict[float, dict[str, int]]:
+    """Failures by pass rate, to the nearest quarter, and then by cause."""
+    counts: dict[float, dict[str, int]] = defaultdict(lambda: dict.fromkeys(("perception", "reasoning", "other"), 0))
+    for row in store.rows(_DIFFICULTY, [run_id]):
+        bar = counts[row["pass_rate"]]
+        bar[row["cause"] if row["cause"] in bar else "other"] += row["n"]
+    return dict(counts)
+
+
+def accuracy_by_length(store: Store, run_id: str) -> list[Rate]:
+    return [
+        Rate(f"{row['least']}–{2 * row['least'] - 1}" if row["least"] > 1 else "1", row["solved"], row["n"])
+        for row in store.rows(_LENGTHS, [run_id])
+    ]
+
+
+def example_failures(store: Store, run_id: str) -> list[Row]:
+    """By their hashes, so at random and not picked."""
+    make_question = QuestionMaker(store)
+    rows = store.rows(_EXAMPLES, [run_id, EXAMPLES_PER_CAUSE])
+    return [row | {"thumbnails": _thumbnails(make_question(row))} for row in rows]
+
+
+def _thumbnails(question: Question) -> list[str]:
+    urls = []
+    for picture in question.pictures[:_IMAGES_SHOWN]:
+        with suppress(RowError):  # The data may be on another machine; the rest of the report still stands.
+            image = decode_image(picture.read())
+            image.thumbnail(_THUMBNAIL)
+            image.info.clear()
+            image.save(encoded := io.BytesIO(), "WEBP", quality=82)
+            urls.append(f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}")
+    return urls
+
+
+def changes(store: Store, evaluation_id: str, seen: bool) -> list[Rate]:
+    """For the base's failures of each cause, how many are now right; for its solved rows, how many are now wrong."""
+    return [
+        Rate(row["was"], row["n"] - row["right_after"] if row["was"] == "solved" else row["right_after"], row["n"])
+        for row in store.rows(_CHANGES, {"evaluation": evaluation_id, "seen": seen})
+    ]
+
+
+def routed_answers(store: Store, evaluation_id: str, seen: bool) -> list[Row]:
+    """A few answers with each token's routes, from as many categories as there are."""
+    return store.rows(
+        "SELECT question, answer, score, pieces, routes FROM scores "
+        "WHERE evaluation_id = ? AND seen = ? AND role = 'model' AND routes IS NOT NULL "
+        "ORDER BY row_number() OVER (PARTITION BY category ORDER BY sample_id), sample_id LIMIT 4",
+        [evaluation_id, seen],
+    )
