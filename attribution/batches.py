@@ -20,7 +20,7 @@ from ..inference.workers import work_through
 from ..store.spool import Row
 from .batch_files import CHAT_PATH, BatchFile, BatchResults, Packer
 from .failures import failures_by_id
-from .jobs import Job
+from .jobs import AllRejected, Job
 
 log = logging.getLogger(__name__)
 
@@ -174,10 +174,7 @@ class _Batcher:
         elif batch.status in ("failed", "cancelled"):
             self._stop = GproError(f"{batch.id} ended as {batch.status}. Run again to resubmit its other rows. {said}")
         elif len(results.rejections) == len(row["sample_ids"]) > 1:
-            said = next(iter(results.rejections.values())).evidence or ""
-            self._stop = GproError(
-                f"The teacher rejected every request, so its rows stay pending. Check --teacher ({said})"
-            )
+            self._stop = AllRejected(next(iter(results.rejections.values())))
             results.rejections.clear()
         elif self._fruitless >= FRUITLESS_BATCHES_ALLOWED:
             self._stop = GproError(f"{self._fruitless} batches in a row gave no label. Run again later.")

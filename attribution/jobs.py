@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..core.errors import GproError
 from ..core.progress import Progress
 from ..core.settings import ImageFit
 from ..inference.budget import Budget
@@ -11,6 +12,12 @@ from ..store.database import Store
 from ..store.spool import Row
 from .failures import Failures, Label
 from .teacher import Teacher
+
+
+class AllRejected(GproError):
+    def __init__(self, example: Label) -> None:
+        said = example.evidence or ""
+        super().__init__(f"The teacher rejected every request, so its rows stay pending. Check --teacher ({said})")
 
 
 @dataclass(frozen=True)

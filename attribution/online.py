@@ -6,12 +6,13 @@ from contextlib import asynccontextmanager
 
 from ..core.errors import GproError, RowError
 from ..inference.budget import BudgetReached, Reservation
+from ..inference.chat import Json
 from ..inference.client import ChatClient, Rejected, Stopping
 from ..inference.endpoints import Endpoint
 from ..inference.transport import ConnectionLost, ErrorReply, NotConnected
 from ..inference.workers import FailureStreak, work_through
 from .failures import Failure, Label
-from .jobs import Job
+from .jobs import AllRejected, Job
 
 # So many rejections before any reply mean that the fault is in the settings, not in the rows.
 REJECTIONS_BEFORE_FIRST_REPLY = 20
@@ -36,8 +37,7 @@ class _Labeller:
         job, sample_id = self._job, failure.question.sample_id
         reservations: list[Reservation] = []
         try:
-            body = await asyncio.to_thread(job.teacher.request, failure, job.fit)
-            worst_case = job.teacher.worst_case(job.teacher.size(failure, job.fit)) if job.teacher.price else 0
+            body, worst_case = await asyncio.to_thread(self._request, failure)
             meter = (lambda: self._metered(worst_case, reservations)) if worst_case else None
             reply = await self.client.complete(body, job.teacher.optional, meter)
         except Rejected as error:
@@ -58,6 +58,11 @@ class _Labeller:
                 [(sample_id, job.teacher.label_from_reply(reply, failure)), *self._take_doubtful()], charges=charges
             )
 
+    def _request(self, failure: Failure) -> tuple[Json, float]:
+        """With the most that it could cost. Both read the images, so this runs off the loop."""
+        teacher, fit = self._job.teacher, self._job.fit
+        return teacher.request(failure, fit), teacher.worst_case(teacher.size(failure, fit)) if teacher.price else 0
+
     def finish(self) -> None:
         if self._doubtful:
             raise self._all_rejected()
@@ -70,8 +75,7 @@ class _Labeller:
         return doubtful
 
     def _all_rejected(self) -> GproError:
-        said = self._doubtful[-1][1].evidence
-        return GproError(f"The teacher rejected every request, so its rows stay pending. Check --teacher ({said})")
+        return AllRejected(self._doubtful[-1][1])
 
     @asynccontextmanager
     async def _metered(self, worst_case: float, reservations: list[Reservation]) -> AsyncIterator[None]:

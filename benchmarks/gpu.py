@@ -192,6 +192,7 @@ def main():
     options, device, held = parser.parse_args(), pick_device(), []
     if device.type == "cpu" and options.sizes != ["tiny"]:
         sys.exit("The full sizes need a GPU. Here, give --sizes tiny.")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As loading a model does.
     for size in options.sizes:
         held.append(benchmark(size, options, device))
         gc.collect()

@@ -13,7 +13,7 @@ from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.records import Reply, Route
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import read_lessons, read_manifest
-from ..data.seen_rows import SeenRows
+from ..data.seen_rows import SEEN_FILE, SeenRows
 from ..inference.backends import Engine, choose_engine
 from ..inference.runner import replies_to
 from ..models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
@@ -95,7 +95,7 @@ def _rival(spec: ModelSpec, against: PathLike | None, ask: AskSettings, layout: 
     same_pixels = rival.ask.image_fit == (
         fit if fit.square else fit.model_copy(update={"max_pixels": rival.ask.image_fit.max_pixels})
     )
-    if not same_pixels or (rival.base is not None and rival.ask != spec.ask):
+    if not same_pixels or (rival.base is not None and rival.ask not in (ask, spec.ask)):
         raise UsageError(
             f"{rival.name} expects another prompt, pixel budget or token cap, so a paired difference would mislead. "
             "Evaluate it by itself."
@@ -140,6 +140,11 @@ class _Sitting:
         checkpoints = [spec for spec in (self.engine.spec, self.rival) if spec and spec.base]
         trained_on = [SeenRows.of_checkpoint(Path(spec.location)) for spec in checkpoints]
         seen = [any(rows.covers(item.question, item.phashes) for rows in trained_on) for item in exam.items]
+        notes = exam.notes + [
+            f"{Path(spec.name).name} has no {SEEN_FILE}, so some of these rows may have been trained on."
+            for spec in checkpoints
+            if not Path(spec.location, SEEN_FILE).is_file()
+        ]
         run_ids = {role: run.run_id for role, (run, _) in answers.items()}
         evaluation_id = content_key(run_ids, exam.name, [item.question.sample_id for item in exam.items])[:12]
         marks = [
@@ -148,7 +153,7 @@ class _Sitting:
             for role, (run, replies) in answers.items()
             for place, reply in enumerate(replies)
         ]
-        about = {"run_id": run_ids[Role.MODEL], "benchmark": exam.name, "notes": exam.notes, "evaluated_at": now()}
+        about = {"run_id": run_ids[Role.MODEL], "benchmark": exam.name, "notes": notes, "evaluated_at": now()}
         self.store.write(marks=marks, evaluations=[{"evaluation_id": evaluation_id, **about}])
         return evaluation_id
 

@@ -104,12 +104,13 @@ def image_reader(source: Source, image: str | bytes) -> ReadImage:
 
 def own_exam(location: str, columns: Mapping[str, str], limit: int | None) -> Exam:
     """Read as `mine` would read it, but never added to the workspace's rows."""
-    path, source = Path(location).expanduser(), None
+    path = Path(location).expanduser()
+    source: Source
     if path.is_file() and path.suffix.lower() in READERS:
         source = OwnFile(path.parent.resolve() / path.name, Columns(columns))
     elif path.is_dir() or (location.count("/") == 1 and not Path(split_reference(location)[0]).suffix):
         source = HubDataset(str(path.resolve()) if path.is_dir() else location, Columns(columns))
-    if source is None:
+    else:
         raise UsageError(f"No data at {location}. Give --data a hub id, or a file of type {', '.join(READERS)}.")
     drafts, rejected = [], []
     for position, row in source.rows():

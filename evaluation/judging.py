@@ -61,7 +61,8 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
     hosted = price is not None or endpoint.is_openai
     # Hosted models may keep requests, and refuse a temperature.
     settings: Json = {"store": False, **(price.parameters if price else {})} if hosted else {"temperature": 0}
-    optional = {name: {} for name in settings} | {"max_completion_tokens": {"max_tokens": _REPLY_TOKENS}}
+    optional: dict[str, Json] = {name: {} for name in settings}
+    optional["max_completion_tokens"] = {"max_tokens": _REPLY_TOKENS}
 
     def prompt_for(case: Row) -> str:
         record = {"question": case["question"], "reference": case["answer"], "response": case["response"]}

@@ -92,6 +92,8 @@ class ChatRequest(BaseModel, extra="allow", allow_inf_nan=False):
             raise ValueError(f"a request may hold at most {MAX_IMAGES} images")
         if sum(len(part.text) for part in parts if isinstance(part, _Text)) > MAX_CHARACTERS:
             raise ValueError(f"a request may hold at most {MAX_CHARACTERS:,} characters of text")
+        if not all(any(isinstance(part, _Image) or part.text for part in turn.parts) for turn in self.messages):
+            raise ValueError("a message is empty")
         if self.messages[-1].role != "user":
             raise ValueError("the last message must be the user's")
         if any(isinstance(part, _Image) for turn in self.messages if turn.role != "user" for part in turn.parts):

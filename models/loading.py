@@ -72,4 +72,6 @@ def load_backbone(spec: ModelSpec) -> Backbone:
         raise GproError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Copy the model again.")
     if device.type == "cpu":
         reuse_freed_memory()
+    else:  # cuDNN's attention builds a plan for each new shape, and here nearly every pass has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return Backbone(model, processor)

@@ -18,7 +18,7 @@ def test_the_four_stages_pick_up_from_each_other(cli, student, tmp_path):
         ),
         (("attribute", "--teacher", "probe"), "build-curriculum"),
         (("build-curriculum", "--size", "0.02k"), "train"),
-        (("train", "--steps", 1), "mine"),
+        (("train", "--steps", 1), "evaluate"),
     ]
     for arguments, following in steps:
         outcome = cli(*arguments)
@@ -31,10 +31,17 @@ def test_the_four_stages_pick_up_from_each_other(cli, student, tmp_path):
     assert "Checkpoint: gpro-run/checkpoints/gpr-" in cli("status").out
 
 
-def test_the_demo_ends_with_causes_a_comparison_and_what_to_type(cli, student):
-    outcome = cli("demo", "--model", student, "--charts", 6)
+def test_the_demo_ends_with_causes_a_comparison_and_what_to_type(cli):
+    """The whole loop on real weights."""
+    outcome = cli("demo", "--charts", 4)
     assert outcome.code == 0, outcome.err
-    for expected in ("perception", "Held-out rows, 10 questions", "Against student0", "report.html", "gpro-data mine"):
+    for expected in (
+        "perception",
+        "Held-out rows, 5 questions",
+        "Against smolvlm-256m",
+        "report.html",
+        "gpro-data mine",
+    ):
         assert expected in outcome.out
     (curriculum,) = Path("gpro-demo/curricula").glob("*/manifest.json")
     assert list(json.loads(curriculum.read_text())["sources"]) == ["train"]

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import subprocess
 import sys
@@ -6,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import openai
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 import gpro_data
+from gpro_data.inference.serving import chat_app
 from gpro_data.inference.serving_protocol import ChatRequest
 from support.chat_server import completion
 from support.datasets import encoded, noise_image
@@ -108,7 +111,7 @@ def test_urls_and_paths_are_never_fetched(client, serve, tmp_path):
     [
         ({"messages": [turn("data:image/png;base64,AAAA")]}, "not an image"),
         ({"messages": [turn(INLINE, "word " * 2000)]}, "prompt too long"),
-        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": ""}]}, "is empty"),
         ({"temperature": 1, "top_p": 0.5}, "top_p is not supported"),
     ],
 )
@@ -125,12 +128,6 @@ def test_web_pages_and_other_machines_are_kept_out(client, cli):
 
 
 def test_with_a_key_only_its_holders_are_answered(student):
-    import asyncio
-
-    from aiohttp.test_utils import TestClient, TestServer
-
-    from gpro_data.inference.serving import chat_app
-
     async def statuses():
         async with TestClient(TestServer(chat_app(gpro_data.load(student), "secret"))) as http:
             return [

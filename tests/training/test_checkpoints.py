@@ -67,6 +67,15 @@ def test_on_another_machine_it_asks_for_its_base_and_checks_it(checkpoint, stude
     assert gpro_data.load(moved).ask("How many?", noise_image(0)) == reply
 
 
+def test_one_from_the_hub_opens_by_its_id(checkpoint, student, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub" / "models--lab--gpr", "c" * 40
+    shutil.copytree(checkpoint, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert gpro_data.load("lab/gpr", base=student).ask("Why?") == gpro_data.load(checkpoint).ask("Why?")
+
+
 def test_damage_and_newer_formats_are_named(checkpoint, cli):
     (checkpoint / "gpr.safetensors").write_bytes(b"cut short")
     with pytest.raises(gpro_data.GproError, match="missing or damaged"):

@@ -1,5 +1,6 @@
 """Settings for the real Qwen2.5-VL sizes, worked out from models on the meta device."""
 
+import runpy
 import sys
 from dataclasses import replace
 from functools import cache
@@ -69,8 +70,6 @@ def test_batches_grow_with_the_curriculum_and_given_settings_stand():
 
 
 def test_the_gpu_benchmark_runs_at_a_tiny_size(capsys, monkeypatch):
-    import runpy
-
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--sizes", "tiny", "--tokens", "12", "--cap", "12", "--questions", "2"])
     runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu.py"), run_name="__main__")
     said = capsys.readouterr().out
