@@ -16,8 +16,8 @@ import gpro_data
 PPO_STEPS = 12
 # PPO's last weights are kept, so that its effect shows whether good or bad.
 CONFIG = gpro_data.TrainConfig().changed(ppo={"validations": 0})
-# As many weights as the GPR modules have on SmolVLM-256M.
-LORA = CONFIG.changed(tune="lora", lora_rank=18, without=["perception", "reasoning"])
+# 4.6M weights on SmolVLM-256M, where the GPR modules have 4.7M.
+LORA = CONFIG.changed(tune="lora", lora_rank=15, without=["perception", "reasoning"])
 CHART_VARIANTS = {
     "Warm start": (CONFIG, 0),
     "Warm start + PPO": (CONFIG, PPO_STEPS),

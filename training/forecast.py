@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 import psutil
@@ -82,7 +83,8 @@ def estimate_seconds(session: Session, warm_start: WarmStart) -> tuple[float, fl
     rows = max(1, min(config.runtime.micro_batch_tokens or 1, 512) // round(mean))
     responses = [[session.learner.acting.end_token] * round(mean)] * rows
     each_row = [replace(contexts[0]) for _ in responses]
-    scoring = _seconds(lambda: session.acting.estimate_uncertainty(each_row, responses, None), device) / rows
+    score = partial(session.acting.estimate_uncertainty, each_row, responses, None)
+    scoring = min(_seconds(score, device) for _ in range(2)) / rows
     training = scoring * (_TRAINING_PASS[config.tune] + bool(config.runtime.gradient_checkpointing))
 
     per_process = math.ceil((config.ppo.batch_size or 1) / session.team.size)
@@ -95,10 +97,17 @@ def estimate_seconds(session: Session, warm_start: WarmStart) -> tuple[float, fl
 
     decoding = _seconds(probe, device) / max(len(completion.tokens) for completion in completions)
 
-    # Every image is encoded once if all their features stay cached, and otherwise at each use.
+    # What all fits in its cache is made once, and otherwise at each use.
     images = len({picture.digest for question in unseen for picture in question.pictures})
-    stay_cached = images * sum(image.nbytes for image in contexts[0].images) <= session.reader.feature_cache_bytes
-    once, each_use = (images * seeing, reading) if stay_cached else (0, seeing + reading)
+    prompts, once, each_use = len(set(questions)), 0.0, 0.0
+    for count, seconds, parts, room in (
+        (images, seeing, contexts[0].images, session.reader.feature_cache_bytes),
+        (prompts, reading, contexts[0].segments, 1e9 * (config.runtime.prompt_cache_gb or 0)),
+    ):
+        if count * sum(part.nbytes for part in parts) <= room:
+            once += count * seconds
+        else:
+            each_use += seconds
     warm_rows = warm_start.steps * math.ceil((config.warm_start.batch_size or 1) / session.team.size)
     step = per_process * each_use + math.ceil(rollouts / width) * (mean + long) / 2 * decoding
     step += rollouts * (1.5 * scoring + config.ppo.passes * training)
