@@ -90,13 +90,16 @@ def write_curriculum(folder: Path, manifest: Manifest, splits: Mapping[str, Sequ
                 )
                 _write_rows(draft / name, export.schema, rows, progress)
             (draft / reward_file).write_text(_REWARD_FILE.format(export.reward), encoding="utf-8")
-        template = files(__package__).joinpath("data_card.jinja").read_text(encoding="utf-8")
-        card = render(template, manifest=manifest, model=public_name(manifest.model))
-        (draft / CARD_FILE).write_text(card + "\n", encoding="utf-8")
+        (draft / CARD_FILE).write_bytes(_card(manifest))
         (draft / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
         if folder.exists():
             _check_replaceable(folder)
             shutil.rmtree(folder)
+
+
+def _card(manifest: Manifest) -> bytes:
+    template = files(__package__).joinpath("data_card.jinja").read_text(encoding="utf-8")
+    return f"{render(template, manifest=manifest, model=public_name(manifest.model))}\n".encode()
 
 
 def _write_rows(path: Path, schema: pa.Schema, rows: Iterable[Row], progress: Progress) -> None:
@@ -117,9 +120,11 @@ def _check_replaceable(folder: Path) -> None:
     ours = set()
     if (folder / MANIFEST_FILE).is_file():
         manifest = read_manifest(folder)
-        ours = {MANIFEST_FILE, CARD_FILE}.union(*manifest.files.values(), *manifest.exports.values())
+        ours = {MANIFEST_FILE}.union(*manifest.files.values(), *manifest.exports.values())
+        if (folder / CARD_FILE).is_file() and (folder / CARD_FILE).read_bytes() == _card(manifest):
+            ours.add(CARD_FILE)  # An edited one is the user's.
     paths = (path for path in folder.rglob("*") if not path.is_dir() and path.parent.name != "__pycache__")
     if folder.is_file() or any(path.relative_to(folder).as_posix() not in ours for path in paths):
-        raise GproError(f"{folder} holds files that are not a curriculum's. Give --out a new or empty folder.")
+        raise GproError(f"{folder} holds added or edited files, which would be lost. Give --out a new folder.")
     if folder == Path.cwd():
         raise GproError("A curriculum needs a folder of its own. Give --out a new one.")

@@ -25,10 +25,12 @@ class Status:
 def status(*, workspace: PathLike | None = None) -> Status:
     layout = Layout.at(workspace)
     sources, runs, spending, open_batches = [], [], 0.0, 0
+    evaluated: list[str] = []
     if layout.database.is_file():
         store = Store(layout)
         sources, runs, spending = summarise_sources(store), summarise_runs(store), total_spending(store)
         open_batches = len(store.rows("SELECT tag FROM batches WHERE outcome IS NULL"))
+        evaluated = [row["model"] for row in store.rows("FROM runs SEMI JOIN evaluations USING (run_id)")]
     curriculum, checkpoint = layout.curricula.latest(), layout.checkpoints.latest()
     if not runs and not curriculum and not checkpoint:
         next_command = "mine --model MODEL" + ("" if sources else " --data FILE")
@@ -37,7 +39,7 @@ def status(*, workspace: PathLike | None = None) -> Status:
     elif curriculum is None and checkpoint is None:
         next_command = "build-curriculum --size SIZE"
     else:
-        next_command = "train" if checkpoint is None else "evaluate"
+        next_command = "train" if checkpoint is None else "report" if str(checkpoint) in evaluated else "evaluate"
     return Status(
         workspace=str(layout.root),
         schema_version=SCHEMA_VERSION,

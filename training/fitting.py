@@ -100,7 +100,15 @@ def _train(session: Session, held_out: Sequence[Lesson], plan: TrainPlan, track:
     if session.team.leads:
         scores = {name: value for name, value in keeper.best.items() if name != "step"}
         outcome = TrainOutcome(ppo_step=int(keeper.best["step"]), validation=scores, stopped_early=stopped_early)
-        publish_checkpoint(plan, session.config, session.learner.gpr.shape, keeper.best_weights, sample_routes, outcome)
+        publish_checkpoint(
+            plan,
+            [*session.lessons, *held_out],
+            session.config,
+            session.learner.gpr.shape,
+            keeper.best_weights,
+            sample_routes,
+            outcome,
+        )
 
 
 def _run_ppo(session: Session, keeper: Keeper, plan: TrainPlan, stop: threading.Event, track: Track) -> str | None:

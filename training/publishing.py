@@ -1,11 +1,12 @@
 """Writing the final checkpoint, ready to be uploaded to a hub."""
 
 import shutil
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
 from ..core.files import atomic_write
-from ..data.curriculum_folder import read_lessons
+from ..data.curriculum_folder import Lesson
 from ..data.seen_rows import SEEN_FILE, SeenRows
 from ..models.bases import note_base, public_name
 from ..models.checkpoint_format import DESCRIPTION_FILE, CheckpointDescription, GPRShape, TrainOutcome
@@ -16,7 +17,13 @@ from .plan import TrainPlan
 
 
 def publish_checkpoint(
-    plan: TrainPlan, config: TrainConfig, shape: GPRShape, weights: Path, sample_routes: bool, outcome: TrainOutcome
+    plan: TrainPlan,
+    lessons: Sequence[Lesson],
+    config: TrainConfig,
+    shape: GPRShape,
+    weights: Path,
+    sample_routes: bool,
+    outcome: TrainOutcome,
 ) -> None:
     base = plan.model.base or plan.model
     description = CheckpointDescription(
@@ -38,9 +45,7 @@ def publish_checkpoint(
         "ppo": plan.ppo_folder / LOG_FILE,
         "validation": plan.ppo_folder / VALIDATION_FILE,
     }
-    seen = SeenRows.of_checkpoint(Path(plan.model.location)) if plan.model.base else SeenRows()
-    for names in plan.manifest.files.values():
-        seen = seen.adding(read_lessons(plan.curriculum, names))
+    seen = (SeenRows.of_checkpoint(Path(plan.model.location)) if plan.model.base else SeenRows()).adding(lessons)
     note_base(plan.checkpoint, base.identity, base.location)
     with atomic_write(plan.checkpoint) as draft:
         shutil.copytree(weights, draft)

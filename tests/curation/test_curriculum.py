@@ -165,6 +165,16 @@ def test_a_folder_with_other_files_is_never_replaced(mined, tmp_path, cli, name)
     assert [path.name for path in (tmp_path / "mine").iterdir()] == [name]
 
 
+def test_a_curriculum_is_replaced_only_while_its_card_is_unedited(mined, tmp_path, cli):
+    gpro_data.attribute("probe")
+    assert [cli("build-curriculum", "--size", size, "--out", "mine", "--format", "verl").code for size in (8, 9)] == [
+        0,
+        0,
+    ]
+    (tmp_path / "mine" / "README.md").write_text("My own words.")
+    assert "would be lost" in cli("build-curriculum", "--size", 10, "--out", "mine").err
+
+
 def test_rows_held_out_after_mining_stay_out(mined, query):
     gpro_data.attribute("probe")
     gpro_data.ingest(holdout=0.4)

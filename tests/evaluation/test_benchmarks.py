@@ -7,6 +7,7 @@ import datasets
 import pytest
 
 import gpro_data
+from gpro_data.evaluation.benchmark_files import problem_column
 from gpro_data.evaluation.benchmarks import benchmark_exam
 from support.chat_server import completion, failure
 from support.datasets import noise_image, write_jsonl
@@ -176,6 +177,15 @@ def test_a_split_a_folders_name_and_a_limit_choose_the_items(tmp_path):
     variants = f"dynamath={dynamath(tmp_path / 'variants', hub=False)}"
     two, four = ({item.id for item in benchmark_exam(variants, limit).items} for limit in (2, 4))
     assert two < four and len({name.partition("/")[0] for name in two}) == 1
+
+
+@pytest.mark.parametrize("other", [lambda variant, seed: variant, lambda variant, seed: 10 * variant + seed])
+@pytest.mark.parametrize("names", [("id", "question_id"), ("question_id", "id")])
+def test_dynamaths_problem_is_found_in_either_id_column(names, other):
+    rows = [
+        {"part": variant, names[0]: seed, names[1]: other(variant, seed)} for variant in (1, 2) for seed in (1, 2, 3)
+    ]
+    assert problem_column(rows) == names[0]
 
 
 def test_a_missing_image_or_another_layout_is_an_error_not_a_smaller_score(tmp_path, cli):

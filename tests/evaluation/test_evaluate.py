@@ -102,6 +102,7 @@ def test_with_nothing_named_it_takes_the_latest_checkpoint_and_the_held_out_rows
     train(gpro_data.build_curriculum(24).folder, ppo={"steps": 0})
     (result,) = cli("evaluate", "--json").json
     assert (result["benchmark"], result["seen"]) == ("Validation rows", True)
+    assert gpro_data.status().next_command == "gpro-data report"
     gpro_data.ingest(holdout=0.5)
     assert {result["benchmark"] for result in cli("evaluate", "--json").json} == {"Held-out rows"}
 

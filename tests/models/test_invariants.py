@@ -138,7 +138,11 @@ def test_replayed_rollouts_give_ratio_one(setup, variant, monkeypatch):
         monkeypatch.setattr("gpro_data.models.scoring.LOGITS_AT_ONCE", 5 * backbone.vocabulary_size)
         scorer = Scorer(backbone.with_stack(backbone.stack, in_training=True), gpr, recompute=True)
     responses, traces = [c.tokens for c in completions], [c.trace for c in completions]
+    sizes, logits = [], Backbone.logits
+    monkeypatch.setattr(Backbone, "logits", lambda self, hidden: sizes.append(len(hidden)) or logits(self, hidden))
     scores = replay(scorer, [setup.contexts[row] for row in rows], responses, traces, temperature=0.7)
+    assert max(sizes) == (sum(map(len, responses)) if variant == "plain" else 5)
+    assert torch.equal(scores.routes, torch.cat([trace.routes for trace in traces]))
     for name in ("log_probs", "route_log_probs"):
         ratio = (getattr(scores, name) - torch.cat([getattr(c.trace, name) for c in completions])).exp()
         torch.testing.assert_close(ratio, torch.ones_like(ratio), atol=5e-4, rtol=0)
