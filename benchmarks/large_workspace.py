@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import gpro_data
 from gpro_data.core.layout import Layout
+from gpro_data.curation import curriculum
 from gpro_data.grading import grader_version
 from gpro_data.store.database import Store
 from support.chat_server import ChatServer, completion
@@ -39,7 +40,7 @@ FROM wanted;
 INSERT OR IGNORE INTO labels (run_id, sample_id, teacher_key, teacher, cause, evidence, solution, labelled_at)
 SELECT
     '{{run}}', sample_id, 'made-up', 'made-up', if(hash(input_id) % 3 = 0, 'reasoning', 'perception'),
-    repeat(md5(sample_id), 4), repeat(md5(input_id), 10), now()
+    repeat(md5(sample_id), 4), repeat('I read the values, and add them up. ', 8) || 'The answer is 7.', now()
 FROM wanted WHERE rollout = 0;
 """
 
@@ -72,10 +73,17 @@ def main():
     assert start("status", "-w", workspace).wait() == 0
     print(f"status: {time.monotonic() - started:.1f} s", flush=True)
 
-    started, moments = time.monotonic(), []
-    with mock.patch("gpro_data.curation.curriculum.write_curriculum", lambda *_: moments.append(time.monotonic())):
+    started, moments, select_rows = time.monotonic(), [], curriculum.select_rows
+
+    def note(result=None):
+        moments.append(time.monotonic() - started)
+        return result
+
+    with mock.patch.multiple(
+        curriculum, select_rows=lambda *given: note(select_rows(*given)), write_curriculum=lambda *_: note()
+    ):
         gpro_data.build_curriculum(30_000, workspace=workspace)
-    print(f"build-curriculum --size 30k, up to where images are copied: {moments[0] - started:.1f} s", flush=True)
+    print("30K rows selected after {:.1f} s; their text read and targets graded after {:.1f} s".format(*moments))
     started = time.monotonic()
     size = gpro_data.report(workspace=workspace).stat().st_size
     print(f"report: {time.monotonic() - started:.1f} s, {size / 1e6:.2f} MB", flush=True)

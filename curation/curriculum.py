@@ -31,11 +31,10 @@ log = logging.getLogger(__name__)
 # A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer.
 # So is one that shows the image of a benchmark that was evaluated here.
 _POOL = """
-SELECT
-    sample_id, coalesce(cause, 'solved') AS kind, pass_rate, source, group_id, teacher, teacher_key,
-    solution AS teacher_solution
+SELECT sample_id, coalesce(cause, 'solved') AS kind, pass_rate, source, group_id, teacher, teacher_key
 FROM results JOIN (SELECT sample_id, group_id FROM sample_index) USING (sample_id)
-LEFT JOIN ({labels}) USING (run_id, sample_id) ANTI JOIN conflicts USING (sample_id)
+LEFT JOIN (SELECT run_id, sample_id, cause, teacher, teacher_key FROM ({labels})) USING (run_id, sample_id)
+ANTI JOIN conflicts USING (sample_id)
 WHERE run_id = $run_id AND NOT held_out AND (result = 'solved' OR cause IN ('perception', 'reasoning'))
     AND sample_id NOT IN (
         SELECT sample_id FROM (SELECT sample_id, unnest(group_keys) AS digest FROM source_rows)
@@ -49,12 +48,21 @@ FROM attributions WHERE teacher IN ($teacher, 'person')
 QUALIFY row_number() OVER (PARTITION BY run_id, sample_id ORDER BY teacher_key != 'person', labelled_at DESC) = 1
 """
 
+# Texts are read only for the chosen rows. A label without a solution of its own borrows another teacher's.
 _CHOSEN = """
 SELECT *
 FROM samples JOIN chosen USING (sample_id, source, group_id)
 LEFT JOIN (
     SELECT sample_id, list(response) AS right_responses FROM attempts SEMI JOIN chosen USING (sample_id)
     WHERE run_id = $run_id AND correct AND finish_reason = 'stop' GROUP BY ALL
+) USING (sample_id)
+LEFT JOIN (
+    SELECT
+        sample_id,
+        first(solution ORDER BY labels.teacher_key != chosen.teacher_key, labelled_at DESC, labels.teacher_key)
+            AS teacher_solution
+    FROM labels JOIN chosen USING (sample_id)
+    WHERE run_id = $run_id AND solution IS NOT NULL AND cause IS NOT NULL AND kind != 'solved' GROUP BY sample_id
 ) USING (sample_id)
 """
 

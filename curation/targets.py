@@ -48,6 +48,7 @@ def choose_targets(
     for target in candidates:
         if not target.text or (is_bare(target.text) and not student_is_terse):
             continue
-        if grade(target.text, question.answers, choices=question.choices, question=question.text).correct:
+        is_graded = target.origin == "student"
+        if is_graded or grade(target.text, question.answers, choices=question.choices, question=question.text).correct:
             targets.setdefault(target.text, target)
     return list(targets.values())

@@ -38,12 +38,13 @@ WHERE run_id = ? AND tokens IS NOT NULL GROUP BY ALL ORDER BY ALL
 
 _EXAMPLES = """
 WITH chosen AS (
-    SELECT run_id, sample_id, cause, teacher, evidence FROM causes
+    SELECT run_id, sample_id, teacher_key FROM causes
     WHERE run_id = ? AND cause IN ('perception', 'reasoning')
     QUALIFY row_number() OVER (PARTITION BY cause ORDER BY sample_id) <= ?
 )
 SELECT cause, teacher, evidence, source, question, choices, answer, also_accepted, images, response
-FROM chosen JOIN samples USING (sample_id) JOIN responses USING (run_id, input_id)
+FROM chosen JOIN labels USING (run_id, sample_id, teacher_key)
+JOIN samples USING (sample_id) JOIN responses USING (run_id, input_id)
 WHERE rollout = 0 ORDER BY cause, sample_id
 """
 
