@@ -24,6 +24,7 @@ ImageLike = PathLike | bytes | Image.Image
 
 def picture_from(image: ImageLike) -> Picture:
     if isinstance(image, Image.Image):
+        image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image  # PNG has neither.
         image.save(encoded := io.BytesIO(), "PNG", compress_level=1, exif=image.getexif())
         image = encoded.getvalue()
     content = image if isinstance(image, bytes) else Path(image).expanduser().read_bytes()

@@ -132,17 +132,19 @@ def _plain_model(name: str) -> ModelSpec:
 def _base_of(checkpoint: Path, given: PathLike | None) -> ModelSpec:
     description = read_checkpoint_description(checkpoint)
     named, identity = description.base_model, description.base_identity
-    places = [named, *noted_bases(checkpoint, identity)] if given is None else [os.fspath(given)]
+    places = [*noted_bases(checkpoint, identity), named] if given is None else [os.fspath(given)]
     others = []
     for place in places:
         with suppress(UsageError):
             base = _plain_model(place)
-            # A folder's weights can be told from another folder's, but not from a hub id's.
-            if base.identity == identity or "/" in base.identity + identity:
+            # A folder's weights can be told from another folder's, but not from a hub id's. So a hub model stands in
+            # for a folder only if the user chose it, and not because the folder was named like an alias.
+            chosen_on_hub = "/" in base.identity and (given is not None or "/" in place)
+            if base.identity == identity or "/" in identity or chosen_on_hub:
                 if given is not None:
                     note_base(checkpoint, identity, base.location)
                 return base
-            others.append(base.location)
+            others += [base.location] * ("/" not in base.identity)
     if others:
         raise GproError(f"{others[0]} is not the model that this checkpoint was trained on. Restore that one.")
     raise GproError(

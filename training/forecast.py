@@ -1,5 +1,6 @@
 """What a run will take of memory and time."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -13,18 +14,18 @@ import torch
 from ..core.records import Route
 from ..core.settings import AskSettings
 from ..models.backbone import Backbone
-from ..models.contexts import typical_prompt_tokens
+from ..models.contexts import Context, typical_prompt_tokens
 from ..models.decoding import decode
 from ..models.gpr import GPRModules
 from ..models.policy import Policy
+from ..models.replaying import pace_for
 from ..models.scoring import LOGITS_AT_ONCE
 from .config import TrainConfig
 from .ppo import ppo_steps
 from .session import Session
-from .sizing import Footprint
+from .sizing import PROMPT_DISCOUNT, Footprint
 from .warm_start import WarmStart
 
-_PROBED_STEPS = 8
 # A forward and backward pass, in forward passes.
 _TRAINING_PASS = {"gpr": 2.5, "lora": 3.0, "full": 3.5}
 
@@ -68,6 +69,17 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - started
 
 
+def _decode_step_seconds(session: Session, contexts: Sequence[Context]) -> float:
+    """From two lengths, so that setting up, and recording a GPU's graph, cancel out."""
+    backbone = copy.copy(session.learner.acting)
+    backbone.stop_tokens = {-1}
+    policy = Policy(session.reader.fork(backbone, cache_bytes=0), session.learner.gpr)
+    run = partial(decode, policy, contexts, range(len(contexts)), temperature=1)
+    few = pace_for(backbone.device).check_every
+    short, long = (_seconds(partial(run, max_new_tokens=steps), backbone.device) for steps in (few, 7 * few))
+    return max(long - short, long / 4) / (6 * few)
+
+
 def estimate_seconds(session: Session, warm_start: WarmStart) -> tuple[float, float]:
     """Of the whole warm start and of PPO, from timing a few rows. Responses are taken to be as long as the targets."""
     config, device, cap = session.config, session.learner.acting.device, session.ask.max_new_tokens
@@ -80,7 +92,8 @@ def estimate_seconds(session: Session, warm_start: WarmStart) -> tuple[float, fl
     seeing = _seconds(lambda: session.read(unseen[:1], prefill=False), device)
     reading = _seconds(lambda: session.read(unseen[:1] or questions[-1:]), device)
 
-    rows = max(1, min(config.runtime.micro_batch_tokens or 1, 512) // round(mean))
+    prompt_share = contexts[0].length // (1 if session.learner.acting.in_training else PROMPT_DISCOUNT)
+    rows = max(1, min(config.runtime.micro_batch_tokens or 1, 2048) // (round(mean) + prompt_share) // 2)
     responses = [[session.learner.acting.end_token] * round(mean)] * rows
     each_row = [replace(contexts[0]) for _ in responses]
     score = partial(session.acting.estimate_uncertainty, each_row, responses, None)
@@ -89,13 +102,8 @@ def estimate_seconds(session: Session, warm_start: WarmStart) -> tuple[float, fl
 
     per_process = math.ceil((config.ppo.batch_size or 1) / session.team.size)
     rollouts = per_process * config.ppo.rollouts
-    width, policy = min(rollouts, config.runtime.decode_batch_size or 1), Policy(session.reader, session.learner.gpr)
-    completions = []
-
-    def probe() -> None:
-        completions.extend(decode(policy, contexts * width, range(width), temperature=1, max_new_tokens=_PROBED_STEPS))
-
-    decoding = _seconds(probe, device) / max(len(completion.tokens) for completion in completions)
+    width = min(rollouts, config.runtime.decode_batch_size or 1)
+    decoding = _decode_step_seconds(session, contexts * width) if ppo_steps(session) else 0
 
     # What all fits in its cache is made once, and otherwise at each use.
     images = len({picture.digest for question in unseen for picture in question.pictures})

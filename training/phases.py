@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch import nn
 
+from ..core.errors import GproError
 from ..core.interrupts import Interrupted
 from ..core.progress import Progress
 from .learner import Derailed
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _SHOWN = ("loss", "accuracy", "length", "fast_share")
 _COLLAPSED_STEPS, _COLLAPSED_SHARE = 5, 0.998
+_EMPTY_STEPS = 20
 # However short the interval asked for, saving takes at most this share of the time.
 _SAVING_SHARE = 0.1
 
@@ -70,6 +72,9 @@ def run_phase(
                 append_to_log(folder / LOG_FILE, history[-1])
                 shown = [f"{name.replace('_', ' ')} {metrics[name]:.2f}" for name in _SHOWN if name in metrics]
                 progress.advance(note=", ".join(shown))
+            if len(history) == min(phase.steps, _EMPTY_STEPS) and not any("fast_share" in each for each in history):
+                reasons = ", ".join(team.total(session.skipped))
+                raise GproError(f"No curriculum row could be asked ({reasons}). Check --model and --curriculum.")
             if session.config.paths and has_collapsed(history):
                 raise Derailed(
                     f"routing has collapsed: for {_COLLAPSED_STEPS} steps nearly every token took the fast path. "

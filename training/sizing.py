@@ -14,8 +14,8 @@ from .config import TrainConfig
 _TUNED_WIDTH = 576
 _DECODER_RATES = {"gpr": (None, None), "lora": (2e-4, 1e-5), "full": (1e-5, 1e-6)}  # Warm start, PPO.
 _USABLE_SHARE = 0.92
-# Micro-batch tokens and sequences decoded at once, past which a device gains nothing.
-_LARGEST = {"cpu": (1024, 64), "cuda": (32768, 256)}
+# Micro-batch tokens and sequences decoded at once, past which a device gains nothing; and the prompt cache's bytes.
+_LARGEST = {"cpu": (1024, 64, 4e9), "cuda": (32768, 256, 16e9)}
 # A token of prompt that is only attended to takes about this much less memory than one that is run.
 PROMPT_DISCOUNT = 8
 
@@ -82,9 +82,10 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
             f"Training needs about {size_text((footprint.resident + least) / _USABLE_SHARE)} on each device, which has "
             f"{size_text(footprint.device_total)}. {advice}, or mine with a lower --max-new-tokens."
         )
-    cache = 0 if config.tune != "gpr" else max(0, min(0.25 * (room - least), 16e9))
+    most_tokens, most_sequences, most_cached = _LARGEST[footprint.device_type]
+    # A decoder in training changes at every update, so its keys and values are never worth keeping.
+    cache = 0 if config.tune != "gpr" else max(0, min(0.25 * (room - least), most_cached))
     room -= cache
-    most_tokens, most_sequences = _LARGEST[footprint.device_type]
     recompute = config.runtime.gradient_checkpointing
     if recompute is None:
         recompute = room < footprint.trained_token * max(longest, 4096)

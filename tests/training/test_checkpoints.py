@@ -67,6 +67,14 @@ def test_on_another_machine_it_asks_for_its_base_and_checks_it(checkpoint, stude
     assert gpro_data.load(moved).ask("How many?", noise_image(0)) == reply
 
 
+def test_a_base_folder_named_like_an_alias_is_never_swapped_for_the_hubs_model(checkpoint, student, tmp_path):
+    description = checkpoint / "gpro.json"
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"base_model": "qwen2.5-vl-7b"}))
+    assert resolve_model(checkpoint, Layout.at(None)).base.location == str(student)
+    with pytest.raises(gpro_data.GproError, match="was not found"):
+        resolve_model(shutil.move(checkpoint, tmp_path / "alone"), Layout.at(None))
+
+
 def test_one_from_the_hub_opens_by_its_id(checkpoint, student, tmp_path, monkeypatch):
     repository, commit = tmp_path / "hub" / "models--lab--gpr", "c" * 40
     shutil.copytree(checkpoint, repository / "snapshots" / commit)

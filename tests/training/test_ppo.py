@@ -68,6 +68,11 @@ def test_a_prompt_that_is_too_long_is_skipped_and_counted_never_cut(student):
     assert session.skipped == {"prompt too long": 1}
 
 
+def test_a_curriculum_of_which_no_row_can_be_asked_gives_no_checkpoint(student, tmp_path):
+    with pytest.raises(gpro_data.GproError, match=r"could be asked \(prompt too long"):
+        train(write_rows(tmp_path / "rows", student, [Question("word " * 900, ("1",))]))
+
+
 def test_groups_without_signal_are_counted_and_warned_of(student, caplog):
     trainer = ppo.PPO(session_for(student, [Question(f"What is {n}?", ("77",)) for n in range(4)]))
     with caplog.at_level(logging.WARNING):
