@@ -74,7 +74,7 @@ def charts(folder):
             None if checkpoint == whole else unseen(gpro_data.evaluate(whole, data=test, against=checkpoint, **shared))
         )
         print_row(name, result.model, result.against_base, behind and behind.against_base)
-    print_row("Warm start + PPO, with random routes", control.random_routes, None, control.against_random_routes)
+    print_row("… with random routes at each layer's shares", control.random_routes, None, control.against_random_routes)
 
 
 def real(folder, data, teacher, columns):
