@@ -125,7 +125,7 @@ def choose_teacher(
         place, model, price = resolve_model(name, layout), name, None
     else:
         place = server_endpoint([servers] if isinstance(servers, str) else servers) if servers else openai_endpoint()
-        model = catalogue.aliases.get(name, name) if place.hosts == "api.openai.com" else name
+        model = catalogue.model_for(name, place)
         price = catalogue.price_of(model)
 
     prompt = prompt or ("simple" if "smolvlm" in name.lower() else "full")

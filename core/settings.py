@@ -16,6 +16,10 @@ class ImageFit(StrictModel):
     multiple: int = Field(default=1, gt=0)
     square: bool = False
 
+    def admits(self, other: "ImageFit") -> bool:
+        """Whether a model with this rule can be shown images sized by `other`: only a pixel budget may differ."""
+        return other == (self if self.square else self.model_copy(update={"max_pixels": other.max_pixels}))
+
 
 class AskSettings(StrictModel):
     """How a model is asked. `prompt` is the template's own text, so it needs no file to come along."""

@@ -92,10 +92,8 @@ def evaluate(
 def _rival(spec: ModelSpec, against: PathLike | None, ask: AskSettings, layout: Layout) -> ModelSpec | None:
     if against is None or os.fspath(against) == "none":
         return spec.base if against is None else None
-    rival, fit = resolve_model(against, layout), ask.image_fit
-    same_pixels = rival.ask.image_fit == (
-        fit if fit.square else fit.model_copy(update={"max_pixels": rival.ask.image_fit.max_pixels})
-    )
+    rival = resolve_model(against, layout)
+    same_pixels = ask.image_fit.admits(rival.ask.image_fit)
     if not same_pixels or (rival.base is not None and rival.ask not in (ask, spec.ask)):
         raise UsageError(
             f"{rival.name} expects another prompt, pixel budget or token cap, so a paired difference would mislead. "

@@ -56,7 +56,7 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
 
     endpoint = server_endpoint(judge.servers) if judge.servers else openai_endpoint()
     catalogue, template = read_catalogue(store.layout.teachers_file), builtin_template("judge")
-    model = catalogue.aliases.get(judge.name, judge.name) if endpoint.hosts == "api.openai.com" else judge.name
+    model = catalogue.model_for(judge.name, endpoint)
     price, budget = catalogue.price_of(model), Budget(store, model, None)
     hosted = price is not None or endpoint.is_openai
     # Hosted models may keep requests, and refuse a temperature.

@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError
 from ..core.errors import UsageError, first_line
 from ..core.settings import StrictModel, first_problem
 from .chat import PromptDetails, Usage
+from .endpoints import Endpoint
 
 BATCH_DISCOUNT = 0.5
 CACHE_WRITE_SURCHARGE = 0.25
@@ -53,6 +54,10 @@ class Price(StrictModel):
 class Catalogue(StrictModel):
     aliases: dict[str, str] = {}
     models: dict[str, Price] = {}
+
+    def model_for(self, name: str, endpoint: Endpoint) -> str:
+        """Aliases hold on OpenAI's own endpoint alone."""
+        return self.aliases.get(name, name) if endpoint.hosts == "api.openai.com" else name
 
     def price_of(self, model: str) -> Price | None:
         """A dated snapshot costs what its model does."""

@@ -10,7 +10,7 @@ from PIL import Image
 from ..core.errors import RowError, UsageError
 from ..core.hashing import derive_seed
 from ..core.layout import Layout, PathLike
-from ..core.records import Picture, Question, Reply
+from ..core.records import Picture, Question, Reply, Route
 from ..core.settings import AskSettings
 from ..data.images import decode_image, pixel_digest
 from ..prompts.templates import student_message
@@ -37,7 +37,7 @@ def reply_of(policy: Policy, completion: Completion) -> Reply:
         text=tokenizer.text(completion.tokens),
         finish_reason="length" if completion.truncated else "stop",
         tokens=len(completion.tokens),
-        route_counts=tuple(trace.routes.flatten().bincount(minlength=3).tolist()) if trace else None,
+        route_counts=tuple(trace.routes.flatten().bincount(minlength=len(Route)).tolist()) if trace else None,
         pieces=tuple(tokenizer.pieces(completion.tokens)) if trace else None,
         routes=tuple("".join(map(str, token)) for token in trace.routes.tolist()) if trace else None,
     )

@@ -30,7 +30,7 @@ def _attend(queries: Tensor, keys_and_values: Tensor, mask: Tensor | None = None
     return attended.transpose(1, 2).flatten(2)
 
 
-def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
+def zero_linear(inputs: int, outputs: int) -> nn.Linear:
     linear = nn.Linear(inputs, outputs)
     nn.init.zeros_(linear.weight)
     nn.init.zeros_(linear.bias)
@@ -70,7 +70,7 @@ class Controller(nn.Module):
         self.image = nn.Linear(hidden_size, width)
         self.first, self.second = TransformerBlock(width), TransformerBlock(width)
         self.norm = nn.LayerNorm(width)
-        self.head = _zero_linear(width, len(Route))
+        self.head = zero_linear(width, len(Route))
         self.head.bias.data = torch.tensor(INITIAL_SHARES).log()
 
     def forward(self, hidden: Tensor, uncertainty: Tensor, image: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class PerceptionPath(nn.Module):
         super().__init__()
         self.query = nn.Linear(hidden_size, width)
         self.key_value = nn.Linear(hidden_size, 2 * width)
-        self.out = _zero_linear(width, hidden_size)
+        self.out = zero_linear(width, hidden_size)
 
     def forward(self, hidden: Tensor, packing: Packing, image_keys: Tensor, image_mask: Tensor) -> Tensor:
         seen = _attend(packing.unpack(self.query(hidden)), image_keys, image_mask)
@@ -105,7 +105,7 @@ class ReasoningPath(nn.Module):
         self.window = window
         self.down = nn.Linear(hidden_size, width)
         self.block = TransformerBlock(width)
-        self.out = _zero_linear(width, hidden_size)
+        self.out = zero_linear(width, hidden_size)
 
     def forward(self, hidden: Tensor, packing: Packing) -> Tensor:
         states = packing.unpack(self.down(hidden))

@@ -59,8 +59,7 @@ def make_plan(layout: Layout, model: PathLike | None, curriculum: PathLike | Non
         _check_continuable(Path(spec.location), config)
 
     ask, own_fit = manifest.ask, spec.ask.image_fit
-    mined_fit = own_fit.model_copy(update={"max_pixels": ask.image_fit.max_pixels})
-    if ask.image_fit != (own_fit if own_fit.square else mined_fit):
+    if not own_fit.admits(ask.image_fit):
         log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
         ask = ask.model_copy(update={"image_fit": own_fit})
     return TrainPlan(folder, manifest, spec, ask, config, layout)

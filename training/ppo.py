@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..core.hashing import derive_seed
 from ..core.iterables import batched
 from ..models.contexts import Context
+from ..models.gpr import zero_linear
 from ..models.routing import normalise
 from ..models.scoring import Scorer, Scores
 from .learner import adamw
@@ -209,7 +210,5 @@ def _value_head(session: Session) -> nn.Sequential:
     backbone = session.learner.acting
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(session.config.seed)
-        first, last = nn.Linear(backbone.hidden_size, _VALUE_WIDTH), nn.Linear(_VALUE_WIDTH, 1)
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
+        first, last = nn.Linear(backbone.hidden_size, _VALUE_WIDTH), zero_linear(_VALUE_WIDTH, 1)
     return nn.Sequential(first, nn.GELU(), last).to(backbone.device)
