@@ -81,7 +81,8 @@ class Packer:
             if len(content := json.dumps(request).encode() + b"\n") > MAX_BYTES:
                 self.too_large.append((sample_id, Label(problem="rejected request", evidence="too large for a batch")))
             else:
-                yield _Line(sample_id, content, size.likely, BATCH_DISCOUNT * teacher.worst_case(size))
+                worst_case = BATCH_DISCOUNT * teacher.rates.worst_case(size.most, teacher.reply_tokens)
+                yield _Line(sample_id, content, size.likely, worst_case)
 
 
 class _Response(BaseModel):

@@ -1,15 +1,12 @@
 """Asking a teacher one request at a time, many at once."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 from ..core.errors import GproError, RowError
-from ..inference.budget import BudgetReached, Reservation
 from ..inference.chat import Json
-from ..inference.client import ChatClient, Rejected, Stopping
+from ..inference.client import ChatClient, Rejected
 from ..inference.endpoints import Endpoint
-from ..inference.transport import ConnectionLost, ErrorReply, NotConnected
+from ..inference.metering import MeteredClient
 from ..inference.workers import FailureStreak, work_through
 from .failures import Failure, Label
 from .jobs import AllRejected, Job
@@ -19,15 +16,16 @@ REJECTIONS_BEFORE_FIRST_REPLY = 20
 
 
 def label_online(job: Job, endpoint: Endpoint, concurrency: int) -> None:
-    labeller = _Labeller(job, ChatClient(endpoint, concurrency))
-    work_through(labeller.client, job.pending().rows, labeller.label)
+    client = ChatClient(endpoint, concurrency)
+    labeller = _Labeller(job, MeteredClient(client, job.store, job.budget, job.teacher.price))
+    work_through(client, job.pending().rows, labeller.label)
     labeller.finish()
 
 
 class _Labeller:
-    def __init__(self, job: Job, client: ChatClient) -> None:
-        self._job, self.client = job, client
-        self._streak, self._in_flight = FailureStreak(), 0
+    def __init__(self, job: Job, client: MeteredClient) -> None:
+        self._job, self._client = job, client
+        self._streak = FailureStreak()
         self._unreadable: RowError | None = None
         self._doubtful: list[tuple[str, Label]] = []
         replied = "FROM labels WHERE teacher_key = ? AND reply IS NOT NULL LIMIT 1"
@@ -35,11 +33,9 @@ class _Labeller:
 
     async def label(self, failure: Failure) -> None:
         job, sample_id = self._job, failure.question.sample_id
-        reservations: list[Reservation] = []
         try:
-            body, worst_case = await asyncio.to_thread(self._request, failure)
-            meter = (lambda: self._metered(worst_case, reservations)) if worst_case else None
-            reply = await self.client.complete(body, job.teacher.optional, meter)
+            body, most_tokens = await asyncio.to_thread(self._request, failure)
+            reply, charges = await self._client.complete(body, job.teacher.optional, most_tokens)
         except Rejected as error:
             self._doubtful.append((sample_id, Label(problem=error.reason, evidence=error.detail)))
             if self._has_replied:
@@ -53,15 +49,14 @@ class _Labeller:
         else:
             self._has_replied = True
             self._streak.clear()
-            charges = [job.budget.settle(r, job.teacher.rates.charged(reply.usage)) for r in reservations[-1:]]
             job.keep(
                 [(sample_id, job.teacher.label_from_reply(reply, failure)), *self._take_doubtful()], charges=charges
             )
 
-    def _request(self, failure: Failure) -> tuple[Json, float]:
-        """With the most that it could cost. Both read the images, so this runs off the loop."""
+    def _request(self, failure: Failure) -> tuple[Json, int]:
+        """With the most input tokens that it could take. Both read the images, so this runs off the loop."""
         teacher, fit = self._job.teacher, self._job.fit
-        return teacher.request(failure, fit), teacher.worst_case(teacher.size(failure, fit)) if teacher.price else 0
+        return teacher.request(failure, fit), teacher.size(failure, fit).most if teacher.price else 0
 
     def finish(self) -> None:
         if self._doubtful:
@@ -76,24 +71,3 @@ class _Labeller:
 
     def _all_rejected(self) -> GproError:
         return AllRejected(self._doubtful[-1][1])
-
-    @asynccontextmanager
-    async def _metered(self, worst_case: float, reservations: list[Reservation]) -> AsyncIterator[None]:
-        """Reserve for one sending. If its connection breaks it may still be billed, so the reservation stands."""
-        budget, store = self._job.budget, self._job.store
-        while not budget.has_room(worst_case):
-            if not self._in_flight:
-                raise BudgetReached(budget)
-            await asyncio.sleep(0.02)
-        if self.client.stopping:
-            raise Stopping
-        reservations.append(reservation := Reservation(worst_case))
-        store.write(charges=[budget.reserve(reservation)])
-        self._in_flight += 1
-        try:
-            yield
-        except (ErrorReply, NotConnected, ConnectionLost) as error:
-            store.write(charges=[budget.settle(reservation, None if isinstance(error, ConnectionLost) else 0)])
-            raise
-        finally:
-            self._in_flight -= 1

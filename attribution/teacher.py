@@ -13,9 +13,9 @@ from ..core.layout import Layout
 from ..core.records import Cause, Message
 from ..core.settings import ImageFit
 from ..data.images import prepared_size
-from ..inference.chat import ChatReply, Json, Usage, image_part, user_content
+from ..inference.chat import ChatReply, Json, Usage, image_part, substitutes, user_content
 from ..inference.endpoints import Endpoint, openai_endpoint, server_endpoint
-from ..inference.prices import CACHE_WRITE_SURCHARGE, Price, read_catalogue
+from ..inference.prices import Price, read_catalogue, steady_parameters
 from ..models.catalog import ALIASES, ModelSpec, resolve_model
 from ..prompts.templates import builtin_template, read_template_file, render
 from .failures import PERSON, PROBE, Failure, Label
@@ -68,26 +68,17 @@ class Teacher:
     @property
     def optional(self) -> dict[str, Json]:
         """What a server may refuse. The prompt describes the reply, so even the schema can be done without."""
-        substitutes: dict[str, Json] = {name: {} for name in self._optional_parameters()}
-        return substitutes | {"max_completion_tokens": {"max_tokens": self.reply_tokens}}
+        return substitutes(self._optional_parameters(), self.reply_tokens)
 
     def _optional_parameters(self) -> Json:
-        hosted = self.price is not None or (isinstance(self.place, Endpoint) and self.place.is_openai)
-        return (
-            ({} if self.is_simple else {"response_format": RESPONSE_FORMAT})
-            # Hosted models may keep requests, and refuse a temperature.
-            | ({"store": False} if hosted else {"temperature": 0})
-            | self.rates.parameters
-        )
+        schema: Json = {} if self.is_simple else {"response_format": RESPONSE_FORMAT}
+        return schema | steady_parameters(self.place if isinstance(self.place, Endpoint) else None, self.price)
 
     def size(self, failure: Failure, fit: ImageFit) -> Size:
         """No token is shorter than a byte."""
         text = len((self.message(failure).text + json.dumps(RESPONSE_FORMAT)).encode())
         images = sum(self.rates.image_tokens(*prepared_size(picture, fit)) for picture in failure.question.pictures)
         return Size(text // _BYTES_PER_TOKEN + images, text + 2 * images)
-
-    def worst_case(self, size: Size) -> float:
-        return self.rates.dollars((1 + CACHE_WRITE_SURCHARGE) * size.most, self.reply_tokens)
 
     def label_from_text(self, text: str, truncated: bool, failure: Failure | None) -> Label:
         """`failure` is None if the row was retired while its batch ran."""

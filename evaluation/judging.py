@@ -11,10 +11,10 @@ from ..core.consent import require_consent
 from ..core.errors import GproError, RowError
 from ..core.hashing import content_key
 from ..core.progress import Progress
-from ..inference.budget import Budget, Reservation
-from ..inference.chat import Json
+from ..inference.budget import Budget
+from ..inference.chat import substitutes
 from ..inference.endpoints import openai_endpoint, server_endpoint
-from ..inference.prices import dollars_text, read_catalogue
+from ..inference.prices import dollars_text, read_catalogue, steady_parameters
 from ..prompts.templates import builtin_template, render
 from ..store.database import Store
 from ..store.runs import now
@@ -52,17 +52,15 @@ def read_mark(reply: str) -> float | None:
 
 def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> None:
     from ..inference.client import ChatClient
+    from ..inference.metering import MeteredClient
     from ..inference.workers import work_through
 
     endpoint = server_endpoint(judge.servers) if judge.servers else openai_endpoint()
     catalogue, template = read_catalogue(store.layout.teachers_file), builtin_template("judge")
     model = catalogue.model_for(judge.name, endpoint)
-    price, budget = catalogue.price_of(model), Budget(store, model, None)
-    hosted = price is not None or endpoint.is_openai
-    # Hosted models may keep requests, and refuse a temperature.
-    settings: Json = {"store": False, **(price.parameters if price else {})} if hosted else {"temperature": 0}
-    optional: dict[str, Json] = {name: {} for name in settings}
-    optional["max_completion_tokens"] = {"max_tokens": _REPLY_TOKENS}
+    price = catalogue.price_of(model)
+    settings = steady_parameters(endpoint, price)
+    optional = substitutes(settings, _REPLY_TOKENS)
 
     def prompt_for(case: Row) -> str:
         record = {"question": case["question"], "reference": case["answer"], "response": case["response"]}
@@ -77,12 +75,11 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
         }
         for _ in range(_TRIES):
             try:
-                reply = await client.complete(body | settings, optional)
+                reply, charges = await metered.complete(body | settings, optional, len(prompt.encode()))
             except RowError as error:
                 raise GproError(f"The judge failed on an answer. Run the command again to go on ({error})") from error
-            if price is not None:
-                worst_case = Reservation(price.dollars(len(prompt.encode()), _REPLY_TOKENS))
-                store.write(charges=[budget.settle(worst_case, price.charged(reply.usage))])
+            if charges:
+                store.write(charges=charges)
             if (score := read_mark(said := reply.choices[0].message.content or "")) is not None:
                 break
         unreadable.append(score is None)
@@ -104,6 +101,7 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
             )
             require_consent(f"Send {len(cases):,} answers to {model} at {endpoint.hosts}, {cost}?")
         client, unreadable = ChatClient(endpoint, _CONCURRENCY), list[bool]()
+        metered = MeteredClient(client, store, Budget(store, model, None), price)
         with store.draining(), Progress("Judging", len(cases), unit="answers") as progress:
             work_through(client, cases, mark)
     if any(unreadable):

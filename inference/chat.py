@@ -24,6 +24,11 @@ def user_content(message: Message, image: Callable[[Picture], Json]) -> list[Jso
     return [{"type": "text", "text": part} if isinstance(part, str) else image(part) for part in message.parts()]
 
 
+def substitutes(optional: Json, reply_tokens: int) -> dict[str, Json]:
+    """What to send in place of each parameter that a server may refuse: nothing, or the cap's older name."""
+    return {name: {} for name in optional} | {"max_completion_tokens": {"max_tokens": reply_tokens}}
+
+
 class ChoiceMessage(BaseModel):
     content: str | None = None
     refusal: str | None = None

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from ..core.errors import UsageError, first_line
 from ..core.settings import StrictModel, first_problem
-from .chat import PromptDetails, Usage
+from .chat import Json, PromptDetails, Usage
 from .endpoints import Endpoint
 
 BATCH_DISCOUNT = 0.5
@@ -40,6 +40,9 @@ class Price(StrictModel):
 
     def dollars(self, input_tokens: float, output_tokens: float) -> float:
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
+
+    def worst_case(self, input_tokens: int, output_tokens: int) -> float:
+        return self.dollars((1 + CACHE_WRITE_SURCHARGE) * input_tokens, output_tokens)
 
     def charged(self, usage: Usage | None) -> float | None:
         """None if the reply does not say what it used."""
@@ -75,6 +78,13 @@ def read_catalogue(overrides: Path) -> Catalogue:
     except ValueError as error:
         raise UsageError(f"{overrides} is not TOML in UTF-8: {first_line(error)}.") from error
     return Catalogue(aliases=shipped.aliases | own.aliases, models=shipped.models | own.models)
+
+
+def steady_parameters(endpoint: Endpoint | None, price: Price | None) -> Json:
+    """For a teacher's or a judge's request. Hosted models may keep requests, and refuse a temperature."""
+    if price is None and not (endpoint and endpoint.is_openai):
+        return {"temperature": 0}
+    return {"store": False, **(price.parameters if price else {})}
 
 
 def dollars_text(dollars: float) -> str:

@@ -230,3 +230,13 @@ def test_judging_runs_later_from_the_workspace_alone_resumes_and_is_paid_for_onc
     assert (result["model"]["accuracy"], result["judge"]) == (0.75, "gpt-4o")
     assert cli(*judging).json == [result] and len(judge.requests) == 4
     assert gpro_data.status(workspace="elsewhere").spending > 0
+
+
+def test_a_judges_lost_reply_counts_at_its_worst_case(serve, tmp_path, query, monkeypatch, impatient):
+    gpro_data.evaluate("m", benchmarks=f"mmvet={mmvet(tmp_path / 'copy', False)}", servers=[serve(obeys).url])
+    replies = iter([None])
+    monkeypatch.setenv("OPENAI_BASE_URL", serve(lambda request: next(replies, completion("1.0"))).url)
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    gpro_data.evaluate(judge="gpt-4o", yes=True)
+    ((dollars, unsettled),) = query("SELECT dollars, of_which_unsettled FROM spending")
+    assert dollars > unsettled > 0
