@@ -1,24 +1,15 @@
 """Matching each `--data` argument to a source of the workspace, or to a new one."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.errors import GproError, UsageError
+from ..core.errors import GproError
 from ..data.fields import Columns
-from ..data.hub_datasets import HubDataset, split_reference
-from ..data.own_files import READERS
+from ..data.locations import locate_own_data, open_own_data
 from ..data.published import PUBLICATIONS, PublishedSource, download_publication
-from ..data.sources import OwnFile, Source
+from ..data.sources import Source
 from ..store.sources import SourceRecord
-
-_HUB_REFERENCE = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]*){0,2}")
-
-
-def is_hub_reference(text: str) -> bool:
-    path = Path(split_reference(text)[0])
-    return bool(_HUB_REFERENCE.fullmatch(text)) and not path.exists() and path.suffix.lower() not in READERS
 
 
 def publication_named(text: str) -> str | None:
@@ -44,18 +35,13 @@ def _kind_and_location(publication: str | None, location: str) -> tuple[str, str
     path = Path(location).expanduser()
     if publication and not path.is_dir():
         raise GproError(f"No folder at {path.absolute()}. Give {publication}= the folder that holds its files.")
-    if path.is_dir():
-        inside = (name for name, each in PUBLICATIONS.items() if (path / each.rows_file).is_file())
-        return publication or next(inside, "dataset"), str(path.resolve())
-    if path.is_file():
-        if path.suffix.lower() not in READERS:
-            raise UsageError(f"{path.name} cannot be read. Save it as one of {', '.join(READERS)}.")
-        # The folder is resolved but not the file: images lie beside a link, not beside its target.
-        return "file", str(path.parent.resolve() / path.name)
-    if publication := publication_named(location):
+    inside = (name for name, each in PUBLICATIONS.items() if (path / each.rows_file).is_file())
+    if publication := publication or next(inside, None):
+        return publication, str(path.resolve())
+    if not path.exists() and (publication := publication_named(location)):
         return publication, str(download_publication(publication))
-    if is_hub_reference(location):
-        return "dataset", location
+    if found := locate_own_data(location):
+        return found
     raise GproError(f"No data at {path.absolute()}. Check --data: a file, a hub id, or {', '.join(PUBLICATIONS)}.")
 
 
@@ -78,6 +64,4 @@ def open_source(record: SourceRecord) -> Source:
         raise GproError(f"{record.source} is no longer at {path}. Point at it with --data {record.source}=NEW_PLACE.")
     if record.kind in PUBLICATIONS:
         return PublishedSource(record.kind, path)
-    if record.kind == "dataset":
-        return HubDataset(record.location, Columns(record.columns))
-    return OwnFile(path, Columns(record.columns))
+    return open_own_data(record.kind, record.location, Columns(record.columns))

@@ -16,7 +16,7 @@ from ..core.progress import Progress
 from ..core.records import input_id_of, sample_id_of
 from ..data.image_files import ImageRecord
 from ..data.inspection import Finding, ImageInspector
-from ..data.rows import DataRow, Positioned, check_row, without_outer_marker
+from ..data.rows import DataRow, checked
 from ..data.sources import Source
 from ..store.database import Store
 from ..store.spool import Row
@@ -42,7 +42,7 @@ def stage_source(store: Store, name: str, source: Source, folder: Path) -> None:
             for table, schema in schemas.items()
         }
         with Progress(f"Reading {name}", None) as progress:
-            for batch in batched(map(_checked, source.rows()), _ROWS_PER_BATCH):
+            for batch in batched(map(checked, source.rows()), _ROWS_PER_BATCH):
                 images = [image for _, row in batch if isinstance(row, DataRow) for image in row.images]
                 if fresh := inspector.inspect(images):  # Kept at once: decoding is the slow part.
                     store.write(image_files=[_image_row(name, *item) for item in fresh.items()])
@@ -68,17 +68,6 @@ def load_staged(database: DuckDBPyConnection, name: str, folder: Path) -> None:
             database.register("staged", pa.RecordBatchReader.from_batches(file.schema_arrow, batches))
             database.execute(f"INSERT INTO {table} FROM staged")
             database.unregister("staged")
-
-
-def _checked(positioned: Positioned) -> Positioned:
-    position, row = positioned
-    if isinstance(row, DataRow):
-        row = without_outer_marker(row)
-        try:
-            check_row(row)
-        except RowError as error:
-            return position, error
-    return position, row
 
 
 def _image_row(source: str, name: str, finding: Finding) -> Row:

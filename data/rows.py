@@ -36,14 +36,26 @@ class DataRow:
 Positioned = tuple[int, DataRow | RowError]
 
 
-def without_outer_marker(row: DataRow) -> DataRow:
+def checked(positioned: Positioned) -> Positioned:
+    """The row as it will be asked, or why it cannot be."""
+    position, row = positioned
+    if isinstance(row, DataRow):
+        row = _without_outer_marker(row)
+        try:
+            _check(row)
+        except RowError as error:
+            return position, error
+    return position, row
+
+
+def _without_outer_marker(row: DataRow) -> DataRow:
     """A lone image goes first, so its marker at either end of the question says nothing."""
     if len(row.images) != 1 or row.question.count(IMAGE_MARKER) != 1:
         return row
     return replace(row, question=row.question.removeprefix(IMAGE_MARKER).removesuffix(IMAGE_MARKER).strip())
 
 
-def check_row(row: DataRow) -> None:
+def _check(row: DataRow) -> None:
     if not row.question:
         raise RowError("empty question")
     if not row.answers:

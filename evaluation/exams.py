@@ -14,13 +14,13 @@ from ..core.hashing import content_key
 from ..core.progress import Progress
 from ..core.records import Picture, Question
 from ..data.fields import Columns
-from ..data.hub_datasets import HubDataset, split_reference
 from ..data.image_files import read_stretch
 from ..data.images import decode_image, pixel_digest
 from ..data.inspection import perceptual_hash
+from ..data.locations import locate_own_data, open_own_data
 from ..data.own_files import READERS
-from ..data.rows import DataRow, check_row
-from ..data.sources import OwnFile, Source
+from ..data.rows import checked
+from ..data.sources import Source
 from ..store.database import Store
 from ..store.sources import QuestionMaker
 from .rules import Key, Rule, by_grader
@@ -104,22 +104,13 @@ def image_reader(source: Source, image: str | bytes) -> ReadImage:
 
 def own_exam(location: str, columns: Mapping[str, str], limit: int | None) -> Exam:
     """Read as `mine` would read it, but never added to the workspace's rows."""
-    path = Path(location).expanduser()
-    source: Source
-    if path.is_file() and path.suffix.lower() in READERS:
-        source = OwnFile(path.parent.resolve() / path.name, Columns(columns))
-    elif path.is_dir() or (location.count("/") == 1 and not Path(split_reference(location)[0]).suffix):
-        source = HubDataset(str(path.resolve()) if path.is_dir() else location, Columns(columns))
-    else:
+    if not (found := locate_own_data(location)):
         raise UsageError(f"No data at {location}. Give --data a hub id, or a file of type {', '.join(READERS)}.")
+    source, path = open_own_data(*found, Columns(columns)), Path(location).expanduser()
     drafts, rejected = [], []
-    for position, row in source.rows():
-        try:
-            if not isinstance(row, DataRow):
-                raise row
-            check_row(row)
-        except RowError as error:
-            rejected.append(error)
+    for position, row in map(checked, source.rows()):
+        if isinstance(row, RowError):
+            rejected.append(row)
             continue
         key, images = Key(row.answers, row.choices), tuple(image_reader(source, image) for image in row.images)
         drafts.append(Draft(row.id or str(position), row.question, key, images, row.choices, row.category))
