@@ -12,25 +12,22 @@ from torch import Tensor, nn
 from ..core.hashing import derive_seed
 from ..core.iterables import batched
 from ..models.contexts import Context
-from ..models.gpr import zero_linear
-from ..models.routing import normalise
 from ..models.scoring import Scorer, Scores
+from .advantages import advantages_by_group, advantages_by_value, rank_group, value_head, values_of
 from .learner import adamw
 from .losses import clipped_policy_loss, entropy, exact_kl, is_clipped, sampled_kl
-from .rewards import generalised_advantages, group_advantages
-from .rollouts import Rollout, replay, roll_out
+from .rollouts import Rollout, replay, roll_out, summarise
 from .schedule import steps_for
-from .session import Metrics, Session, route_counts, route_shares
+from .session import Metrics, Session
 
 log = logging.getLogger(__name__)
 
-_VALUE_WIDTH = 128
 _FLAT_STEPS, _FLAT_SHARE = 10, 0.9
 
 
 @dataclass
 class _MicroBatch:
-    rollouts: list[Rollout]
+    rollouts: Sequence[Rollout]
     advantages: Tensor  # [tokens]
     returns: Tensor | None  # [tokens], what the value head should have said
     reference: Scores
@@ -47,7 +44,9 @@ class PPO:
         self._batch_size = config.batch_size or 1
         self.steps = ppo_steps(session)
         self._reference = learner.frozen_copy()
-        self._value_head = _value_head(session) if config.advantages == "gae" else nn.Sequential()
+        self._value_head = nn.Sequential()
+        if config.advantages == "gae":
+            self._value_head = value_head(learner.acting.hidden_size, session.config.seed).to(learner.acting.device)
         self.weights = learner.weights() | dict(self._value_head.named_parameters("value"))
         named = list(learner.gpr.named_parameters())
         self.optimizer = adamw(
@@ -88,53 +87,34 @@ class PPO:
 
     def _summarise(self, groups: Sequence[list[Rollout]]) -> Metrics:
         rollouts = [rollout for group in groups for rollout in group]
-        sums = {
-            "accuracy": sum(rollout.reward.task for rollout in rollouts),
-            "reward": sum(rollout.reward.total for rollout in rollouts),
-            "cost_reward": sum(rollout.reward.cost for rollout in rollouts),
-            "calibration_reward": sum(rollout.reward.calibration for rollout in rollouts),
-            "length": sum(len(rollout.tokens) for rollout in rollouts),
-            "flat_group_share": sum(len(group) for group in groups if len({r.reward.task for r in group}) == 1),
-        }
-        counts = route_counts(rollout.trace.routes for rollout in rollouts)
-        totals = self._session.team.total(sums | counts | {"rollouts": len(rollouts)})
-        if not totals["rollouts"]:
-            return {}
-        means = {name: totals[name] / totals["rollouts"] for name in sums}
-        return {"rollouts": totals["rollouts"], **means, **route_shares(totals)}
+        return summarise(
+            self._session,
+            rollouts,
+            cost_reward=sum(rollout.reward.cost for rollout in rollouts),
+            calibration_reward=sum(rollout.reward.calibration for rollout in rollouts),
+            flat_group_share=sum(len(group) for group in groups if len({r.reward.task for r in group}) == 1),
+        )
 
     @torch.no_grad()
     def _prepare(self, groups: Sequence[list[Rollout]], first: bool) -> list[_MicroBatch]:
         """Old log-probabilities come from the training pass itself, as in bfloat16 the decode loop's differ
         slightly. The first minibatch needs no pass for them: its update sees the same weights."""
         session, config = self._session, self._config
-        centred, has_signal = {}, {}
-        for group in groups:
-            totals = torch.tensor([[rollout.reward.total for rollout in group]])
-            correct = torch.tensor([[rollout.reward.task > 0 for rollout in group]])
-            for rollout, advantage in zip(group, group_advantages(totals, correct)[0].tolist(), strict=True):
-                centred[id(rollout)], has_signal[id(rollout)] = advantage, bool(correct.any())
-        prepared = []
+        is_gae, device, prepared = config.advantages == "gae", session.learner.acting.device, []
         # By length, to spare padding; but only among as many as share a prompt, if prompts must be run, or as were
         # decoded together, whose prompts fit in memory.
         together = config.rollouts if session.learner.acting.in_training else session.config.runtime.decode_batch_size
-        chunks = batched((rollout for group in groups for rollout in group), together or 1)
+        chunks = batched((rollout for group in groups for rollout in rank_group(group)), together or 1)
         ordered = (rollout for chunk in chunks for rollout in sorted(chunk, key=lambda each: len(each.tokens)))
         for rollouts in session.micro_batches(ordered):
-            contexts, lengths = session.contexts(rollouts), [len(rollout.tokens) for rollout in rollouts]
-            reference, device = self._replay(self._reference, contexts, rollouts), session.learner.acting.device
-            is_gae = config.advantages == "gae"
+            contexts = session.contexts(rollouts)
+            reference = self._replay(self._reference, contexts, rollouts)
             old = self._replay(session.acting, contexts, rollouts) if is_gae or not first else None
-            advantages = torch.tensor([centred[id(r)] for r in rollouts]).repeat_interleave(torch.tensor(lengths))
-            returns = None
             if is_gae and old is not None:
-                values = self._values(old).cpu()
-                rows = [
-                    generalised_advantages(rollout.reward.total, row, config.discount, config.gae_lambda)
-                    for rollout, row in zip(rollouts, values.split(lengths), strict=True)
-                ]
-                returns = (torch.cat(rows) + values).to(device)
-                advantages = torch.cat([row * has_signal[id(r)] for r, row in zip(rollouts, rows, strict=True)])
+                advantages, targets = advantages_by_value(rollouts, values_of(self._value_head, old).cpu(), config)
+                returns = targets.to(device)
+            else:
+                advantages, returns = advantages_by_group(rollouts), None
             prepared.append(
                 _MicroBatch(rollouts, advantages.to(device), returns, reference.detached(), old and old.detached())
             )
@@ -164,7 +144,7 @@ class PPO:
                 .mean(-1),
             }
             if batch.returns is not None:
-                per_token["value_loss"] = (self._values(new) - batch.returns).square()
+                per_token["value_loss"] = (values_of(self._value_head, new) - batch.returns).square()
             mean = {name: values.sum() / tokens for name, values in per_token.items()}
             metrics.update(dict(zip(mean, torch.stack(list(mean.values())).tolist(), strict=True)))
             return (
@@ -182,11 +162,6 @@ class PPO:
         responses, traces = [each.tokens for each in rollouts], [each.trace for each in rollouts]
         return replay(scorer, contexts, responses, traces, self._config.temperature)
 
-    def _values(self, scores: Scores) -> Tensor:
-        assert scores.states is not None
-        values: Tensor = self._value_head(normalise(scores.states))
-        return values[:, 0]
-
     def _watch_flat_groups(self, share: float) -> None:
         self._flat_shares.append(share)
         if len(self._flat_shares) % _FLAT_STEPS == 0 and fmean(self._flat_shares[-_FLAT_STEPS:]) > _FLAT_SHARE:
@@ -203,12 +178,3 @@ def ppo_steps(session: Session) -> int:
     return (
         steps_for(config.epochs, len(session.lessons), config.batch_size or 1) if config.steps is None else config.steps
     )
-
-
-def _value_head(session: Session) -> nn.Sequential:
-    """It reads the final hidden state without shaping it, and is no part of a checkpoint."""
-    backbone = session.learner.acting
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(session.config.seed)
-        first, last = nn.Linear(backbone.hidden_size, _VALUE_WIDTH), zero_linear(_VALUE_WIDTH, 1)
-    return nn.Sequential(first, nn.GELU(), last).to(backbone.device)

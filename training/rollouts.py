@@ -14,7 +14,7 @@ from ..models.policy import Policy
 from ..models.routing import RouteChoice
 from ..models.scoring import Scorer, Scores, previous_step
 from .rewards import Reward, reward
-from .session import Session
+from .session import Metrics, Session, route_counts, route_shares
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,20 @@ def roll_out(
             earned = reward(verdict.correct, trace.routes, trace.uncertainty, cap, session.config.reward)
             rollouts[place] = Rollout(question, context.length, completion.tokens, trace, earned)
     return [rollouts.get(place) for place in range(len(jobs))]
+
+
+def summarise(session: Session, rollouts: Sequence[Rollout], **more_sums: float) -> Metrics:
+    """The whole team's means over its rollouts, their route shares and their number; or nothing, if it has none."""
+    sums = more_sums | {
+        "accuracy": sum(rollout.reward.task for rollout in rollouts),
+        "reward": sum(rollout.reward.total for rollout in rollouts),
+        "length": sum(len(rollout.tokens) for rollout in rollouts),
+    }
+    counts = route_counts(rollout.trace.routes for rollout in rollouts)
+    totals = session.team.total(sums | counts | {"rollouts": len(rollouts)})
+    if not (count := totals["rollouts"]):
+        return {}
+    return {"rollouts": count, **{name: totals[name] / count for name in sums}, **route_shares(totals)}
 
 
 def replay(

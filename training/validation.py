@@ -9,8 +9,8 @@ from ..core.files import atomic_write
 from ..core.hashing import derive_seed
 from ..data.curriculum_folder import Lesson
 from .logs import VALIDATION_FILE, Record, read_log, write_log
-from .rollouts import roll_out
-from .session import Session, route_counts, route_shares
+from .rollouts import roll_out, summarise
+from .session import Session
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +67,4 @@ class Keeper:
         session = self._session
         jobs = [(each.question, derive_seed(each.question.input_id)) for each in session.team.share(self._lessons)]
         rollouts = [r for r in roll_out(session, jobs, temperature=0, sample_routes=self._sample_routes) if r]
-        sums = {
-            "accuracy": sum(rollout.reward.task for rollout in rollouts),
-            "reward": sum(rollout.reward.total for rollout in rollouts),
-            "length": sum(len(rollout.tokens) for rollout in rollouts),
-        }
-        totals = session.team.total(sums | route_counts(r.trace.routes for r in rollouts) | {"rows": len(rollouts)})
-        if not totals["rows"]:
-            return {}
-        return {
-            "rows": totals["rows"],
-            **{name: totals[name] / totals["rows"] for name in sums},
-            **route_shares(totals),
-        }
+        return {"rows" if name == "rollouts" else name: value for name, value in summarise(session, rollouts).items()}

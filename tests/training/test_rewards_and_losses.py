@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from gpro_data.training import losses
+from gpro_data.training.advantages import generalised_advantages, group_advantages
 from gpro_data.training.config import RewardConfig
-from gpro_data.training.rewards import generalised_advantages, group_advantages, reward
+from gpro_data.training.rewards import reward
 from gpro_data.training.schedule import batch_at, learning_rate_scale
 
 CAP = 40
