@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .curation.mining import mine as mine
     from .data.charts import write_charts as write_charts
     from .evaluation.evaluate import evaluate as evaluate
+    from .evaluation.scores import compare as compare
     from .models.assistant import load as load
     from .models.loader import ModelLoader as ModelLoader
     from .reporting.queries import sql as sql
@@ -31,6 +32,7 @@ _MODULES = {
     "attribute": "attribution.attribute",
     "audit_teacher": "attribution.audit",
     "build_curriculum": "curation.curriculum",
+    "compare": "evaluation.scores",
     "download": "curation.download",
     "evaluate": "evaluation.evaluate",
     "ingest": "curation.ingest",

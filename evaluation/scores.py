@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean
 
+from ..core.errors import UsageError
 from ..core.hashing import content_key
+from ..core.layout import Layout, PathLike
 from ..core.records import Route
 from ..store.database import Store
 from ..store.runs import Run
@@ -119,6 +121,19 @@ def paired_difference(before: Sequence[Row], after: Sequence[Row]) -> Difference
     margin = (1.96 + 2.4 / max(draws - 2, 0.2)) * max(math.sqrt(variance), 1) / len(changes)
     fixed, broken = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
     return Difference(100 * mean, 100 * max(mean - margin, -1), 100 * min(mean + margin, 1), fixed, broken)
+
+
+def compare(before: Evaluation, after: Evaluation, *, workspace: PathLike | None = None) -> Difference | None:
+    """The paired difference between two results' models, however each was asked. None until both are judged."""
+    store = Store(Layout.at(workspace))
+    first, second = (
+        [m for m in store.rows(_MARKS, [each.evaluation_id]) if m["seen"] == each.seen and m["role"] == Role.MODEL]
+        for each in (before, after)
+    )
+    earlier = {mark["position"]: mark["sample_id"] for mark in first}
+    if {earlier[m["position"]] == m["sample_id"] for m in second if m["position"] in earlier} != {True}:
+        raise UsageError(f"These are not results on the same questions in {store.layout.root}.")
+    return paired_difference(first, second)
 
 
 def read_evaluation(store: Store, evaluation_id: str) -> list[Evaluation]:

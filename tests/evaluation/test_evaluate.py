@@ -81,6 +81,28 @@ def test_a_rerun_asks_only_what_is_missing_and_an_error_is_never_a_wrong_answer(
     assert (second.model.questions, second.model.accuracy, len(server.requests)) == (8, 0.25, 9)
 
 
+def test_two_prompts_are_compared_on_the_same_questions_alone(serve, tmp_path):
+    server = serve(lambda request: completion("1" if "single word" in request.text else "99"))
+    files = [write_jsonl(tmp_path / f"{first}.jsonl", digit_rows(tmp_path, 8, first=first)) for first in (0, 100)]
+    plain, brief, other = (
+        gpro_data.evaluate("m", data=data, prompt=prompt, servers=[server.url])[0]
+        for data, prompt in ((files[0], "plain"), (files[0], "brief"), (files[1], "brief"))
+    )
+    change = gpro_data.compare(plain, brief)
+    assert (change.points, change.fixed, change.broken) == (25, 2, 0)
+    with pytest.raises(gpro_data.GproError, match="same questions"):
+        gpro_data.compare(plain, other)
+
+
+def test_a_file_is_asked_exactly_as_mine_asks_it(serve, tmp_path):
+    rows = [row | {"question": f"{row['question']}\n<image>"} for row in digit_rows(tmp_path, 2)]
+    data, server = write_jsonl(tmp_path / "rows.jsonl", rows), serve(lambda request: completion("1"))
+    gpro_data.mine("m", data, rollouts=0, servers=[server.url])
+    gpro_data.evaluate("m", data=data, servers=[server.url])
+    mined, evaluated = (sorted(str(r.body["messages"]) for r in server.requests[at : at + 2]) for at in (0, 2))
+    assert len(mined) == 2 and mined == evaluated
+
+
 def test_rows_with_a_benchmarks_image_never_enter_a_curriculum(mined, student, tmp_path, query):
     gpro_data.attribute("probe")
     rows = [
