@@ -14,6 +14,7 @@ from ..data.charts import write_charts
 from ..evaluation.evaluate import evaluate
 from ..models.loader import ModelLoader
 from ..reporting.report import report
+from ..training.config import TrainConfig
 from ..training.trainer import train
 from . import score_views, views
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 TOKEN_CAP = 48
 CURRICULUM_ROWS_PER_CHART = 7
 CHARTS_PER_PPO_STEP = 30
+QUICK = TrainConfig().changed(warm_start={"epochs": 2})  # Half of what so small a curriculum would get.
 
 
 def run_demo(workspace: Path | None, model: str, charts: int) -> None:
@@ -49,7 +51,7 @@ def run_demo(workspace: Path | None, model: str, charts: int) -> None:
     build_curriculum(CURRICULUM_ROWS_PER_CHART * charts, workspace=root)
 
     log.info("4/5 Training.")
-    trained = train(steps=max(1, charts // CHARTS_PER_PPO_STEP), workspace=root, loader=loader)
+    trained = train(config=QUICK, steps=max(1, charts // CHARTS_PER_PPO_STEP), workspace=root, loader=loader)
 
     log.info("5/5 Testing on charts that it has not seen.")
     results = evaluate(trained.checkpoint, workspace=root, loader=loader)

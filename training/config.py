@@ -35,7 +35,7 @@ class RouteBudgets(StrictModel):
 
 
 class WarmStartConfig(StrictModel):
-    epochs: float = Field(default=2.0, ge=0)
+    epochs: float | None = Field(default=None, ge=0)
     batch_size: int | None = Field(default=None, gt=0)
     learning_rate: float | None = Field(default=None, gt=0)
     decoder_learning_rate: float | None = Field(default=None, gt=0)

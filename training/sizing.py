@@ -13,6 +13,8 @@ from .config import TrainConfig
 # The learning rates were chosen at this hidden size. Adam's step has an effect that grows with the width.
 _TUNED_WIDTH = 576
 _DECODER_RATES = {"gpr": (None, None), "lora": (2e-4, 1e-5), "full": (1e-5, 1e-6)}  # Warm start, PPO.
+# Paths that start at zero are still learning after fewer steps, so a small curriculum gets more epochs.
+_WARM_STEPS = 400
 _USABLE_SHARE = 0.92
 # Micro-batch tokens and sequences decoded at once, past which a device gains nothing; and the prompt cache's bytes.
 _LARGEST = {"cpu": (1024, 64, 4e9), "cuda": (32768, 256, 16e9)}
@@ -52,10 +54,12 @@ def fit_to_curriculum(config: TrainConfig, rows: int, hidden_size: int) -> Train
         return float(f"{rate * min(1, _TUNED_WIDTH / hidden_size):.2g}")
 
     warm_rate, ppo_rate = _DECODER_RATES[config.tune]
+    warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=_WARM_STEPS, least=16, most=128)
     return _with_defaults(
         config,
         warm_start={
-            "batch_size": _batch_size(rows, steps=400, least=16, most=128),
+            "epochs": round(min(4.0, max(2.0, _WARM_STEPS * warm_batch / rows)), 1),
+            "batch_size": warm_batch,
             "learning_rate": scaled(1e-3),
             "decoder_learning_rate": warm_rate,
         },

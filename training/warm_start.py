@@ -72,7 +72,7 @@ class WarmStart:
         if self._config.epochs and (left_out := len(session.lessons) - len(self.targets)):
             log.info("%d rows have no right response within the token cap; only PPO trains on them.", left_out)
         self._budgets = route_budgets([lesson for lesson, _ in self.targets], session.config)
-        self.steps = steps_for(self._config.epochs, len(self.targets), self._batch_size)
+        self.steps = steps_for(self._config.epochs or 0, len(self.targets), self._batch_size)
         self.weights = learner.weights()
         self.optimizer = adamw(
             (learner.gpr.parameters(), self._config.learning_rate),

@@ -64,6 +64,7 @@ def test_batches_grow_with_the_curriculum_and_given_settings_stand():
     small, large = fit_to_curriculum(TrainConfig(), 200, 576), fit_to_curriculum(TrainConfig(), 30_000, 3584)
     assert (small.warm_start.batch_size, small.ppo.batch_size, small.warm_start.learning_rate) == (16, 8, 1e-3)
     assert (large.warm_start.batch_size, large.ppo.batch_size, large.warm_start.learning_rate) == (64, 128, 1.6e-4)
+    assert (small.warm_start.epochs, large.warm_start.epochs) == (4, 2)
     for recipe in RECIPES:
         ppo = fit_to_curriculum(read_config(recipe), 30_000, 3584).ppo
         assert (ppo.batch_size, ppo.rollouts, ppo.epochs, ppo.learning_rate) == (512, 8, 10, 1e-5)
