@@ -23,6 +23,9 @@ def build_curriculum(
     order: Annotated[
         Literal["shuffled", "easy-first", "hard-first"], typer.Option(help="shuffled, easy-first or hard-first.")
     ] = "shuffled",
+    condense: Annotated[
+        bool, typer.Option("--condense", help="Cut right responses down to their working, to teach shorter answers.")
+    ] = False,
     formats: Annotated[
         list[str] | None, typer.Option("--format", help="Also write for trl, verl or easyr1. Repeatable.")
     ] = None,
@@ -34,7 +37,15 @@ def build_curriculum(
     from . import views
 
     result = build_curriculum(
-        size, model=model, teacher=teacher, seed=seed, order=order, formats=formats or (), out=out, workspace=workspace
+        size,
+        model=model,
+        teacher=teacher,
+        seed=seed,
+        order=order,
+        condense=condense,
+        formats=formats or (),
+        out=out,
+        workspace=workspace,
     )
     views.show_curriculum(result, workspace)
 

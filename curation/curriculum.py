@@ -24,7 +24,7 @@ from ..store.sources import QuestionMaker, SourceRecord, read_sources
 from .curriculum_files import Entry, export_names, shard_names, write_curriculum
 from .exports import EXPORTS
 from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, Selection, select_rows
-from .targets import choose_targets, is_bare
+from .targets import choose_targets, condense_targets, is_bare
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +82,15 @@ def build_curriculum(
     teacher: str | None = None,
     seed: int = 0,
     order: Order = "shuffled",
+    condense: bool = False,
     formats: Sequence[str] = (),
     out: PathLike | None = None,
     workspace: PathLike | None = None,
 ) -> CurriculumResult:
-    """Exactly `size` rows for the latest mined model, or for `model`. The same seed gives the same bytes."""
+    """Exactly `size` rows for the latest mined model, or for `model`. The same seed gives the same bytes.
+
+    With `condense`, the right responses are cut down to their working, which teaches shorter answers.
+    """
     if size < 1 or seed < 0:
         raise UsageError("--size must be at least 1, and --seed cannot be negative.")
     formats = sorted({formats} if isinstance(formats, str) else set(formats) - {"gpro"})
@@ -106,11 +110,12 @@ def build_curriculum(
         )
     selection = select_rows(pool, size, seed, order)
     ids = {"train": selection.sample_ids, "validation": selection.validation_ids}
-    by_id = _entries(store, run, pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]])).to_arrow())
+    chosen = pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]]))
+    by_id = _entries(store, run, chosen.to_arrow(), condense)
     splits = {split: [by_id[sample_id] for sample_id in each] for split, each in ids.items() if each}
     used = {entry.source for entry in by_id.values()}
     sources = {name: record for name, record in sorted(read_sources(store).items()) if name in used}
-    manifest = _manifest(run, selection, splits, sources, seed, order, formats)
+    manifest = _manifest(run, selection, splits, sources, seed, order, condense, formats)
     for note in manifest.notes:
         log.warning(note)
     shelf = store.layout.curricula
@@ -129,6 +134,7 @@ def _manifest(
     sources: dict[str, SourceRecord],
     seed: int,
     order: Order,
+    condensed: bool,
     formats: Sequence[str],
 ) -> Manifest:
     def names(benchmarks: Sequence[str]) -> list[str]:
@@ -144,6 +150,7 @@ def _manifest(
         prompt_hash=content_key(run.ask.prompt)[:12],
         seed=seed,
         order=order,
+        condensed=condensed,
         selection={f"share_of_{kind}": share for kind, share in SHARES.items()}
         | {"max_repeats": MAX_REPEATS, "max_never_solved_share": MAX_NEVER_SOLVED_SHARE},
         rows=len(entries),
@@ -174,7 +181,7 @@ def _manifest(
     )
 
 
-def _entries(store: Store, run: Run, chosen: pa.Table) -> dict[str, Entry]:
+def _entries(store: Store, run: Run, chosen: pa.Table, condense: bool) -> dict[str, Entry]:
     make_question, parameters = QuestionMaker(store), {"run_id": run.run_id}
     with store.open() as database:
         database.register("chosen", chosen)
@@ -201,6 +208,6 @@ def _entries(store: Store, run: Run, chosen: pa.Table) -> dict[str, Entry]:
             row["teacher"],
             row["teacher_key"],
             [image["phash"] for image in row["images"]],
-            targets,
+            condense_targets(targets, question, run.ask.prompt) if condense else targets,
         )
     return entries

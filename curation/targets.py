@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..core.records import Question
 from ..grading import grade
+from .condensing import condense
 
 # A response of at most so many words gives an answer and no working.
 BARE_WORDS = 4
@@ -48,7 +49,20 @@ def choose_targets(
     for target in candidates:
         if not target.text or (is_bare(target.text) and not student_is_terse):
             continue
-        is_graded = target.origin == "student"
-        if is_graded or grade(target.text, question.answers, choices=question.choices, question=question.text).correct:
+        if target.origin == "student" or _is_right(target.text, question):  # The student's were graded when mined.
             targets.setdefault(target.text, target)
     return list(targets.values())
+
+
+def condense_targets(targets: Sequence[Target], question: Question, prompt: str) -> list[Target]:
+    """Each target condensed, wherever that leaves it shorter and still right."""
+    kept: dict[str, Target] = {}
+    for whole in targets:
+        short = condense(whole.text, question, prompt)
+        text = short if len(short) < len(whole.text) and _is_right(short, question) else whole.text
+        kept.setdefault(text, whole._replace(text=text))
+    return list(kept.values())
+
+
+def _is_right(response: str, question: Question) -> bool:
+    return grade(response, question.answers, choices=question.choices, question=question.text).correct

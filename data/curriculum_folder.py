@@ -70,6 +70,7 @@ class Manifest(StrictModel):
     teacher_keys: dict[str, list[str]] = {}  # Hashes of each teacher's model, prompt and settings.
     licences: dict[str, str] = {}  # By source.
     selection: dict[str, float] = {}
+    condensed: bool = False  # Whether the targets were cut down to their working.
     exports: dict[str, list[str]] = {}  # Files, by format.
 
 
