@@ -30,6 +30,14 @@ ABLATIONS = {
     "… without attribution labels": (SHORT.changed(without=["labels"]), PPO_STEPS),
     "LoRA alone, warm start": (LORA, 0),
 }
+# Each is a curriculum's size and targets, the settings, and PPO's steps.
+TABMWP = {
+    "Whole targets, 33 steps": (269, "whole", SHORT, 0),
+    "Condensed targets, 34 steps": (269, "condensed", SHORT, 0),
+    "Condensed targets, 135 steps": (538, "condensed", DEFAULT, 0),
+    "… then PPO": (538, "condensed", DEFAULT, PPO_STEPS),
+}
+CHARTQA = {"Whole targets": (450, "whole", DEFAULT, 0), "Answers as targets": (450, "answers", DEFAULT, 0)}
 
 
 def print_header(*more):
@@ -90,7 +98,7 @@ def charts(folder, config, others):
     print_row("… with random routes", whole.random_routes, "", points(whole.against_random_routes))
 
 
-def real(folder, data, teacher, columns):
+def real(folder, data, teacher, columns, variants):
     model, workspace = "smolvlm2-500m", folder / "workspace"
     shared = {"workspace": workspace, "loader": gpro_data.ModelLoader()}
     mined = gpro_data.mine(
@@ -101,9 +109,10 @@ def real(folder, data, teacher, columns):
     asked = {"data": data / "test.jsonl", "max_new_tokens": TOKEN_CAP, "against": "none", **shared}
     base = unseen(gpro_data.evaluate(model, prompt="think", **asked))
     results = {"Base, told to be brief": unseen(gpro_data.evaluate(model, prompt="brief", **asked))}
-    for name, condense in (("Warm start", False), ("Warm start, condensed", True)):
-        gpro_data.build_curriculum(mined.run.answered, condense=condense, workspace=workspace)
-        results[name] = unseen(gpro_data.evaluate(gpro_data.train(config=SHORT, steps=0, **shared).checkpoint, **asked))
+    for name, (rows, targets, config, steps) in variants.items():
+        gpro_data.build_curriculum(rows, targets=targets, workspace=workspace)
+        checkpoint = gpro_data.train(config=config, steps=steps, **shared).checkpoint
+        results[name] = unseen(gpro_data.evaluate(checkpoint, **asked))
 
     print_header("Accuracy, less the base", "Length, against the base")
     print_row("Base", base.model, "", "")
@@ -126,9 +135,9 @@ def main():
         elif part == "ablations":
             charts(options.scratch / "charts", SHORT, ABLATIONS)
         elif part == "tabmwp":
-            real(options.scratch / part, options.real_data / part, "probe", {"description": "table"})
+            real(options.scratch / part, options.real_data / part, "probe", {"description": "table"}, TABMWP)
         else:
-            real(options.scratch / part, options.real_data / part, "smolvlm2-500m", {})
+            real(options.scratch / part, options.real_data / part, "smolvlm2-500m", {}, CHARTQA)
 
 
 if __name__ == "__main__":

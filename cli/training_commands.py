@@ -23,9 +23,10 @@ def build_curriculum(
     order: Annotated[
         Literal["shuffled", "easy-first", "hard-first"], typer.Option(help="shuffled, easy-first or hard-first.")
     ] = "shuffled",
-    condense: Annotated[
-        bool, typer.Option("--condense", help="Cut right responses down to their working, to teach shorter answers.")
-    ] = False,
+    targets: Annotated[
+        Literal["whole", "condensed", "answers"],
+        typer.Option(help="What the warm start learns: whole responses, condensed ones, or answers alone."),
+    ] = "whole",
     formats: Annotated[
         list[str] | None, typer.Option("--format", help="Also write for trl, verl or easyr1. Repeatable.")
     ] = None,
@@ -42,7 +43,7 @@ def build_curriculum(
         teacher=teacher,
         seed=seed,
         order=order,
-        condense=condense,
+        targets=targets,
         formats=formats or (),
         out=out,
         workspace=workspace,

@@ -12,7 +12,7 @@ _STATED_ANSWER = re.compile(r"\\boxed|\banswer(?: is|:)", re.IGNORECASE)
 
 
 def condense(response: str, question: Question, prompt: str) -> str:
-    """The sentences that calculate or bring a new number, and then the answer as `prompt` asks for it.
+    """The sentences that calculate or bring a new number, and then the answer.
 
     What goes is plans, restatements and repeats. Empty if there is no such sentence.
     """
@@ -23,9 +23,13 @@ def condense(response: str, question: Question, prompt: str) -> str:
         if unboxed not in working and (calculates or (numbers - known and not _STATED_ANSWER.search(sentence))):
             working.append(unboxed)
             known |= numbers
+    return "\n".join([*working, closing(question, prompt)]) if working else ""
+
+
+def closing(question: Question, prompt: str) -> str:
+    """The answer alone, as `prompt` asks for it."""
     answer = question.answers[0]
-    closing = f"\\boxed{{{answer}}}" if "\\boxed" in prompt else f"The answer is {answer}."
-    return "\n".join([*working, closing]) if working else ""
+    return f"\\boxed{{{answer}}}" if "\\boxed" in prompt else f"The answer is {answer}."
 
 
 def _numbers(text: str) -> set[str]:

@@ -15,7 +15,7 @@ from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
 from ..core.records import Kind
 from ..data.benchmarks import Benchmark
-from ..data.curriculum_folder import Decontamination, Manifest, Order
+from ..data.curriculum_folder import Decontamination, Manifest, Order, TargetStyle
 from ..data.published import PUBLICATIONS
 from ..inference.regrading import regrade
 from ..store.database import Store, fetch_rows
@@ -24,7 +24,7 @@ from ..store.sources import QuestionMaker, SourceRecord, read_sources
 from .curriculum_files import Entry, export_names, shard_names, write_curriculum
 from .exports import EXPORTS
 from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, Selection, select_rows
-from .targets import choose_targets, condense_targets, is_bare
+from .targets import choose_targets, is_bare, restyle
 
 log = logging.getLogger(__name__)
 
@@ -82,20 +82,22 @@ def build_curriculum(
     teacher: str | None = None,
     seed: int = 0,
     order: Order = "shuffled",
-    condense: bool = False,
+    targets: TargetStyle = "whole",
     formats: Sequence[str] = (),
     out: PathLike | None = None,
     workspace: PathLike | None = None,
 ) -> CurriculumResult:
     """Exactly `size` rows for the latest mined model, or for `model`. The same seed gives the same bytes.
 
-    With `condense`, the right responses are cut down to their working, which teaches shorter answers.
+    `targets` is what the warm start learns: right responses whole, condensed to their working, or the answers alone.
     """
     if size < 1 or seed < 0:
         raise UsageError("--size must be at least 1, and --seed cannot be negative.")
     formats = sorted({formats} if isinstance(formats, str) else set(formats) - {"gpro"})
     if order not in get_args(Order) or not EXPORTS.keys() >= set(formats):
         raise UsageError(f"--order is one of {', '.join(get_args(Order))}, and --format one of {', '.join(EXPORTS)}.")
+    if targets not in get_args(TargetStyle):
+        raise UsageError(f"--targets is one of {', '.join(get_args(TargetStyle))}.")
     store = Store(Layout.at(workspace))
     run = mined_run(store, model)
     regrade(store)
@@ -111,11 +113,11 @@ def build_curriculum(
     selection = select_rows(pool, size, seed, order)
     ids = {"train": selection.sample_ids, "validation": selection.validation_ids}
     chosen = pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]]))
-    by_id = _entries(store, run, chosen.to_arrow(), condense)
+    by_id = _entries(store, run, chosen.to_arrow(), targets)
     splits = {split: [by_id[sample_id] for sample_id in each] for split, each in ids.items() if each}
     used = {entry.source for entry in by_id.values()}
     sources = {name: record for name, record in sorted(read_sources(store).items()) if name in used}
-    manifest = _manifest(run, selection, splits, sources, seed, order, condense, formats)
+    manifest = _manifest(run, selection, splits, sources, seed, order, targets, formats)
     for note in manifest.notes:
         log.warning(note)
     shelf = store.layout.curricula
@@ -134,7 +136,7 @@ def _manifest(
     sources: dict[str, SourceRecord],
     seed: int,
     order: Order,
-    condensed: bool,
+    targets: TargetStyle,
     formats: Sequence[str],
 ) -> Manifest:
     def names(benchmarks: Sequence[str]) -> list[str]:
@@ -150,7 +152,7 @@ def _manifest(
         prompt_hash=content_key(run.ask.prompt)[:12],
         seed=seed,
         order=order,
-        condensed=condensed,
+        targets=targets,
         selection={f"share_of_{kind}": share for kind, share in SHARES.items()}
         | {"max_repeats": MAX_REPEATS, "max_never_solved_share": MAX_NEVER_SOLVED_SHARE},
         rows=len(entries),
@@ -181,7 +183,7 @@ def _manifest(
     )
 
 
-def _entries(store: Store, run: Run, chosen: pa.Table, condense: bool) -> dict[str, Entry]:
+def _entries(store: Store, run: Run, chosen: pa.Table, style: TargetStyle) -> dict[str, Entry]:
     make_question, parameters = QuestionMaker(store), {"run_id": run.run_id}
     with store.open() as database:
         database.register("chosen", chosen)
@@ -208,6 +210,6 @@ def _entries(store: Store, run: Run, chosen: pa.Table, condense: bool) -> dict[s
             row["teacher"],
             row["teacher_key"],
             [image["phash"] for image in row["images"]],
-            condense_targets(targets, question, run.ask.prompt) if condense else targets,
+            restyle(targets, style, question, run.ask.prompt),
         )
     return entries

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core.records import Question
+from ..data.curriculum_folder import TargetStyle
 from ..grading import grade
-from .condensing import condense
+from .condensing import closing, condense
 
 # A response of at most so many words gives an answer and no working.
 BARE_WORDS = 4
@@ -54,8 +55,12 @@ def choose_targets(
     return list(targets.values())
 
 
-def condense_targets(targets: Sequence[Target], question: Question, prompt: str) -> list[Target]:
-    """Each target condensed, wherever that leaves it shorter and still right."""
+def restyle(targets: Sequence[Target], style: TargetStyle, question: Question, prompt: str) -> list[Target]:
+    """A target stays whole wherever the grader would not accept its other form, or condensing gains nothing."""
+    if style == "answers" and _is_right(answer := closing(question, prompt), question):
+        return [Target(answer, "answer")]
+    if style != "condensed":
+        return list(targets)
     kept: dict[str, Target] = {}
     for whole in targets:
         short = condense(whole.text, question, prompt)

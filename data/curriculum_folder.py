@@ -23,6 +23,7 @@ CARD_FILE = "README.md"
 ROWS_PER_GROUP = 32
 
 Order = Literal["shuffled", "easy-first", "hard-first"]
+TargetStyle = Literal["whole", "condensed", "answers"]
 
 SCHEMA = pa.schema(
     [
@@ -70,7 +71,7 @@ class Manifest(StrictModel):
     teacher_keys: dict[str, list[str]] = {}  # Hashes of each teacher's model, prompt and settings.
     licences: dict[str, str] = {}  # By source.
     selection: dict[str, float] = {}
-    condensed: bool = False  # Whether the targets were cut down to their working.
+    targets: TargetStyle = "whole"
     exports: dict[str, list[str]] = {}  # Files, by format.
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 import gpro_data
 from gpro_data.core.records import Question
 from gpro_data.curation.condensing import condense
-from gpro_data.curation.targets import Target, condense_targets
+from gpro_data.curation.targets import Target, restyle
 from gpro_data.data.curriculum_folder import read_lessons
 from gpro_data.grading import grade
 from support.chat_server import completion, judgement
@@ -35,17 +35,18 @@ def test_a_line_of_known_numbers_in_a_new_order_is_working():
 
 def test_reasoning_in_words_alone_stays_whole():
     whole = [Target("The red bar reaches higher than the blue one, so the answer is red.", "teacher")]
-    assert condense_targets(whole, Question("Which bar is taller?", ("red",)), "") == whole
+    assert restyle(whole, "condensed", Question("Which bar is taller?", ("red",)), "") == whole
 
 
 @given(st.lists(st.sampled_from(SENTENCES) | st.text("0123456789=.\\{} \nab", max_size=12), max_size=8))
 def test_a_condensed_target_is_never_longer_or_wrong(parts):
     whole = " ".join([*parts, "\n\\boxed{7}"])
-    (target,) = condense_targets([Target(whole, "data")], QUESTION, "\\boxed")
+    (target,) = restyle([Target(whole, "data")], "condensed", QUESTION, "\\boxed")
     assert target.text == whole or (len(target.text) < len(whole) and grade(target.text, "7").correct)
 
 
-def test_only_the_targets_of_a_condensed_curriculum_differ(serve, tmp_path, cli):
+@pytest.mark.parametrize(("style", "working"), [("condensed", "It shows 40 dots.\n"), ("answers", "")])
+def test_only_the_targets_of_a_restyled_curriculum_differ(serve, tmp_path, cli, style, working):
     solution = "Let me look at the picture first. It shows 40 dots. There are 40 of them. The answer is {}."
     rows = [row | {"solution": solution.format(row["answer"])} for row in digit_rows(tmp_path, 8)]
     student = serve(lambda request: completion("Having counted them all, I make it \\boxed{99}."))
@@ -53,9 +54,9 @@ def test_only_the_targets_of_a_condensed_curriculum_differ(serve, tmp_path, cli)
     gpro_data.mine("m", write_jsonl(tmp_path / "rows.jsonl", rows), rollouts=0, servers=[student.url])
     gpro_data.attribute("t", servers=[teacher.url])
     built = gpro_data.build_curriculum(8)
-    assert cli("build-curriculum", "--size", 8, "--condense", "--out", "short").code == 0
+    assert cli("build-curriculum", "--size", 8, "--targets", style, "--out", "short").code == 0
     whole, short = (read_lessons(each, built.manifest.files["train"]) for each in (built.folder, tmp_path / "short"))
     assert [lesson.question.sample_id for lesson in short] == [lesson.question.sample_id for lesson in whole]
     for lesson in short:
-        assert lesson.targets == (f"It shows 40 dots.\n\\boxed{{{lesson.question.answers[0]}}}",)
-    assert "condensed" in (tmp_path / "short" / "README.md").read_text()
+        assert lesson.targets == (f"{working}\\boxed{{{lesson.question.answers[0]}}}",)
+    assert style in (tmp_path / "short" / "README.md").read_text()
