@@ -30,14 +30,13 @@ ABLATIONS = {
     "… without attribution labels": (SHORT.changed(without=["labels"]), PPO_STEPS),
     "LoRA alone, warm start": (LORA, 0),
 }
-# Each is a curriculum's size and targets, the settings, and PPO's steps.
+# Each is a curriculum's size and targets, and the warm start's settings.
 TABMWP = {
-    "Whole targets, 33 steps": (269, "whole", SHORT, 0),
-    "Condensed targets, 34 steps": (269, "condensed", SHORT, 0),
-    "Condensed targets, 135 steps": (538, "condensed", DEFAULT, 0),
-    "… then PPO": (538, "condensed", DEFAULT, PPO_STEPS),
+    "Whole targets, 33 steps": (269, "whole", SHORT),
+    "Condensed targets, 34 steps": (269, "condensed", SHORT),
+    "Condensed targets, 135 steps": (538, "condensed", DEFAULT),
 }
-CHARTQA = {"Whole targets": (450, "whole", DEFAULT, 0), "Answers as targets": (450, "answers", DEFAULT, 0)}
+CHARTQA = {"Whole targets": (450, "whole", DEFAULT), "Answers as targets": (450, "answers", DEFAULT)}
 
 
 def print_header(*more):
@@ -109,9 +108,9 @@ def real(folder, data, teacher, columns, variants):
     asked = {"data": data / "test.jsonl", "max_new_tokens": TOKEN_CAP, "against": "none", **shared}
     base = unseen(gpro_data.evaluate(model, prompt="think", **asked))
     results = {"Base, told to be brief": unseen(gpro_data.evaluate(model, prompt="brief", **asked))}
-    for name, (rows, targets, config, steps) in variants.items():
+    for name, (rows, targets, config) in variants.items():
         gpro_data.build_curriculum(rows, targets=targets, workspace=workspace)
-        checkpoint = gpro_data.train(config=config, steps=steps, **shared).checkpoint
+        checkpoint = gpro_data.train(config=config, steps=0, **shared).checkpoint
         results[name] = unseen(gpro_data.evaluate(checkpoint, **asked))
 
     print_header("Accuracy, less the base", "Length, against the base")

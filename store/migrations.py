@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from duckdb import DuckDBPyConnection
+from duckdb import CatalogException, DuckDBPyConnection
 
 from ..core.errors import GproError
 from ..core.hashing import content_key
@@ -19,8 +19,10 @@ _VIEWS = _sql("views.sql")
 
 
 def migrate(database: DuckDBPyConnection) -> None:
-    is_new = not database.execute("FROM duckdb_tables() WHERE table_name = 'meta'").fetchall()
-    meta = {} if is_new else dict(database.execute("SELECT key, value FROM meta").fetchall())
+    try:
+        meta = dict(database.execute("SELECT key, value FROM meta").fetchall())
+    except CatalogException:  # A new workspace.
+        meta = {}
     version, views = int(meta.get("schema_version", 0)), content_key(_VIEWS)
     if version > SCHEMA_VERSION:
         raise GproError(f"This workspace is in format {version}, from a newer gpro-data. Upgrade gpro-data.")

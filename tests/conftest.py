@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -11,11 +12,22 @@ from gpro_data.cli.main import run
 from support.chat_server import ChatServer
 from support.datasets import digit_rows, write_jsonl
 
-# Before torch is imported: two test processes share the cores, and tiny models gain nothing from threads.
+# Before torch is imported: the test processes share the cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# With torch and transformers loaded, collecting at Python's usual rate takes a third of an import.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+SLOWEST_FILES = ["test_cli", "test_distributed", "test_served", "test_invariants", "test_train", "test_cluster"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no process is left to finish one alone."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST_FILES)
 
 
 @pytest.fixture(autouse=True)

@@ -58,7 +58,7 @@ def fit_to_curriculum(config: TrainConfig, rows: int, hidden_size: int) -> Train
     return _with_defaults(
         config,
         warm_start={
-            "epochs": round(min(4.0, max(2.0, _WARM_STEPS * warm_batch / rows)), 1),
+            "epochs": round(min(4.0, max(2.0, _WARM_STEPS * warm_batch / max(rows, 1))), 1),
             "batch_size": warm_batch,
             "learning_rate": scaled(1e-3),
             "decoder_learning_rate": warm_rate,
