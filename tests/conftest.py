@@ -42,6 +42,12 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def float32(monkeypatch):
+    """Quicker than bfloat16 for a tiny model."""
+    monkeypatch.setenv("GPRO_DTYPE", "float32")
+
+
 @dataclass
 class Outcome:
     code: int

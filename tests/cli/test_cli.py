@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gpro_data import TrainConfig
 from gpro_data.cli.options import parse_count
 from support.datasets import digit_rows, write_jsonl
 
@@ -31,8 +32,10 @@ def test_the_four_stages_pick_up_from_each_other(cli, student, tmp_path):
     assert "Checkpoint: gpro-run/checkpoints/gpr-" in cli("status").out
 
 
-def test_the_demo_ends_with_causes_a_comparison_and_what_to_type(cli):
+def test_the_demo_ends_with_causes_a_comparison_and_what_to_type(cli, monkeypatch):
     """The whole loop on real weights."""
+    brief = TrainConfig().changed(warm_start={"epochs": 1}, ppo={"batch_size": 2, "rollouts": 4})
+    monkeypatch.setattr("gpro_data.cli.demo.QUICK", brief)
     outcome = cli("demo", "--charts", 4)
     assert outcome.code == 0, outcome.err
     for expected in (

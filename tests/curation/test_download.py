@@ -18,11 +18,12 @@ from support.datasets import encoded, noise_image
 from support.hub_server import hub
 from support.published import RECORDS, lay_out
 
-# The data set viewer is a second host, which a test must not look for.
+# The data set viewer is a second host, which a test must not look for. Retries need not wait.
 SCRIPT = """
-import json, sys, datasets
+import json, sys, time, datasets
 from gpro_data.cli.main import run
 datasets.config.USE_PARQUET_EXPORT = False
+sleep, time.sleep = time.sleep, lambda seconds: sleep(min(seconds, 0.01))
 sys.exit(max(map(run, json.loads(sys.argv[1]))))
 """
 

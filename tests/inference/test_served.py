@@ -236,12 +236,12 @@ def test_a_real_transformers_server_with_smolvlm(tmp_path, query, monkeypatch):
                         break
                 time.sleep(0.2)
             gpro_data.mine(
-                model, data, servers=[f"http://127.0.0.1:{port}/v1"], max_new_tokens=64, prompt="brief", rollouts=3
+                model, data, servers=[f"http://127.0.0.1:{port}/v1"], max_new_tokens=64, prompt="brief", rollouts=2
             )
         finally:
             process.kill()
     assert query("SELECT correct FROM attempts JOIN samples USING (sample_id) WHERE answer != '77'") == [(True,)]
-    assert query("SELECT count(*), count(DISTINCT response) > 1 FROM attempts WHERE rollout > 0") == [(3, True)]
+    assert query("SELECT count(*), count(DISTINCT response) > 1 FROM attempts WHERE rollout > 0") == [(2, True)]
 
 
 def test_a_server_that_only_fails_does_not_use_up_a_rows_attempts(data, serve):

@@ -103,6 +103,11 @@ def setup(request, tmp_path_factory):
     return Setup(model, reader, AskSettings(prompt="", max_new_tokens=TOKENS, image_fit=fit), messages, options)
 
 
+def only_tiny(setup):
+    if setup.reader.backbone.layer_count > 4:
+        pytest.skip("On a full-size model this takes long, and runs no other code.")
+
+
 def test_the_decode_loop_matches_generate_token_for_token(setup):
     ours = [completion.tokens for completion in setup.decode()]
     assert ours == [setup.generate(message) for message in setup.messages]
@@ -111,6 +116,8 @@ def test_the_decode_loop_matches_generate_token_for_token(setup):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_an_untrained_gpr_model_equals_its_base(setup, temperature):
+    if temperature:
+        only_tiny(setup)
     routed = setup.decode(setup.gpr(), temperature=temperature)
     assert [c.tokens for c in routed] == [c.tokens for c in setup.decode(temperature=temperature)]
     assert set(torch.cat([c.trace.routes for c in routed]).unique().tolist()) == set(Route)
@@ -118,6 +125,8 @@ def test_an_untrained_gpr_model_equals_its_base(setup, temperature):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_padded_equals_alone(setup, temperature):
+    if not temperature:
+        only_tiny(setup)
     gpr = setup.gpr(spread=0.2)
     together = setup.decode(gpr, temperature=temperature)
     assert [c.tokens for c in together] != [c.tokens for c in setup.decode(temperature=temperature)]
@@ -130,6 +139,8 @@ def test_padded_equals_alone(setup, temperature):
 
 @pytest.mark.parametrize("variant", ["plain", "chunked, recomputed and through the prompts"])
 def test_replayed_rollouts_give_ratio_one(setup, variant, monkeypatch):
+    if variant != "plain":
+        only_tiny(setup)
     backbone, gpr = setup.reader.backbone, setup.gpr(spread=0.2)
     rows = [0, 1, 2, 3, 0]
     completions = setup.decode(gpr, rows, temperature=0.7)
@@ -158,8 +169,7 @@ def recorded(step):
 
 
 def test_a_step_that_is_recorded_once_and_replayed_decodes_the_same(setup, monkeypatch):
-    if setup.reader.backbone.layer_count > 4:
-        pytest.skip("Recording a full-size model takes long, and runs no other code.")
+    only_tiny(setup)
     gpr = setup.gpr(spread=0.2)
     early = {completion.tokens[2] for completion in setup.decode(gpr, temperature=0.8)[:2]}
     monkeypatch.setattr(setup.reader.backbone, "stop_tokens", early)

@@ -94,10 +94,11 @@ def test_damage_and_newer_formats_are_named(checkpoint, cli):
 
 
 @pytest.mark.parametrize("tune", ["lora", "full"])
-def test_a_tuned_decoder_is_saved_loaded_and_leaves_the_shared_base_alone(curriculum, student, tune):
+def test_a_tuned_decoder_is_saved_loaded_and_leaves_the_shared_base_alone(curriculum, student, tune, float32):
     loader = gpro_data.ModelLoader()
     warm_start = {"epochs": 12, "decoder_learning_rate": 5e-3}
-    result = train(curriculum, tune=tune, without=["perception", "reasoning"], warm_start=warm_start, loader=loader)
+    decoder_alone = {"tune": tune, "without": ["perception", "reasoning"]}
+    result = train(curriculum, **decoder_alone, warm_start=warm_start, ppo={"steps": 1}, loader=loader)
     assert result.warm_start[-1]["loss"] < 0.6 * result.warm_start[0]["loss"]
     assert result.ppo[-1]["fast_share"] == 1 and not result.outcome.stopped_early
     questions = [lesson.question for lesson in read_lessons(curriculum, read_manifest(curriculum).files["validation"])]
@@ -109,14 +110,12 @@ def test_a_tuned_decoder_is_saved_loaded_and_leaves_the_shared_base_alone(curric
     torch.testing.assert_close(shared, gpro_data.load(student).policy.backbone.stack.state_dict(), atol=0, rtol=0)
     with pytest.raises(gpro_data.GproError, match=f"give --tune {tune}"):
         train(curriculum, model=result.checkpoint)
-    further = train(
-        curriculum, model=result.checkpoint, tune=tune, without=["perception", "reasoning"], ppo={"steps": 0}
-    )
+    further = train(curriculum, model=result.checkpoint, **decoder_alone, warm_start={"epochs": 0.5}, ppo={"steps": 0})
     assert further.warm_start[0]["loss"] < 0.7 * result.warm_start[0]["loss"]
 
 
 @pytest.mark.parametrize(("accuracies", "kept"), [([0.5, 0.2, 0.4], 0), ([0.2, 0.6, 0.4], 1), ([0.2, 0.3, 0.4], 2)])
-def test_the_weights_that_validate_best_are_kept(curriculum, monkeypatch, tmp_path, accuracies, kept):
+def test_the_weights_that_validate_best_are_kept(curriculum, monkeypatch, tmp_path, accuracies, kept, float32):
     scores, seen, measure = iter(accuracies), [], validation.Keeper._measure
 
     def scripted(keeper):

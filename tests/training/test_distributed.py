@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import gpro_data
+from gpro_data.cli.main import run
 from gpro_data.core.records import Question
 from gpro_data.training.logs import read_log
 from support.training import colour_questions, gradient_norms, weights, write_rows
@@ -100,12 +102,17 @@ def test_a_sharded_slurm_job_saves_when_warned_requeues_and_resumes_on_one_proce
     assert_same_training(gpro_data.train(workspace="two", **options), gpro_data.train(workspace="one", **options))
 
 
-def test_a_killed_worker_ends_the_run_with_one_line(lopsided, tmp_path):
-    arguments = ["train", "--curriculum", lopsided, "--config", settings(tmp_path, "gpr", 9999), "--processes", "2"]
-    with subprocess.Popen([sys.executable, "-m", "gpro_data", *arguments], stderr=subprocess.PIPE, text=True) as job:
-        wait_for(lambda: job.poll() is not None or any(map(read_log, tmp_path.glob("gpro-run/training/*/log.jsonl"))))
-        workers = psutil.Process(job.pid).children()
+def test_a_killed_worker_ends_the_run_with_one_line(lopsided, tmp_path, capfd):
+    def kill_the_second():
+        wait_for(lambda: any(map(read_log, tmp_path.glob("gpro-run/training/*/log.jsonl"))))
+        workers = [each for each in psutil.Process().children() if "gpro_data.training.launch" in each.cmdline()]
         next(worker for worker in workers if worker.environ()["RANK"] == "1").kill()
-        said = job.communicate(timeout=60)[1]
-    assert job.returncode == 1 and "Training process 1 ended with status -9" in said and "Traceback" not in said
-    assert not any(worker.is_running() for worker in workers)
+        return workers
+
+    config = settings(tmp_path, "gpr", 999)
+    with ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(kill_the_second)
+        code = run(["train", "--curriculum", str(lopsided), "--config", str(config), "--processes", "2"])
+    said = capfd.readouterr().err
+    assert code == 1 and "Training process 1 ended with status -9" in said and "Traceback" not in said
+    assert not any(worker.is_running() for worker in killing.result())

@@ -15,6 +15,8 @@ from gpro_data.training.team import Team, join_team
 from gpro_data.training.warm_start import route_budgets
 from support.training import QUICK, colour_questions, train, weights, write_rows
 
+pytestmark = pytest.mark.usefixtures("float32")
+
 ALONE = {"warm_start": {"epochs": 0}}
 FAST_LEARNING = {"batch_size": 16, "rollouts": 8, "learning_rate": 5e-3, "controller_learning_rate": 5e-3}
 

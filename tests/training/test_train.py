@@ -13,7 +13,7 @@ from gpro_data.training.warm_start import WarmStart
 from support.training import Killed, gradient_norms, train, weights
 
 
-def test_the_warm_start_learns_its_targets_and_ppo_logs_three_rewards(curriculum):
+def test_the_warm_start_learns_its_targets_and_ppo_logs_three_rewards(curriculum, float32):
     result = train(curriculum, warm_start={"epochs": 15, "learning_rate": 3e-3})
     assert result.warm_start[-1]["loss"] < 0.7 * result.warm_start[0]["loss"]
     assert len(result.ppo) == 3
@@ -24,7 +24,7 @@ def test_the_warm_start_learns_its_targets_and_ppo_logs_three_rewards(curriculum
 
 
 @pytest.mark.parametrize("slow", ["perception", "reasoning"])
-def test_a_rows_label_sets_its_route_budget(curriculum, slow):
+def test_a_rows_label_sets_its_route_budget(curriculum, slow, float32):
     manifest = json.loads((curriculum / "manifest.json").read_text())
     fast = (0.98, 0.01, 0.01)
     budgets = {"perception": fast, "reasoning": fast, "solved": fast}
@@ -69,8 +69,7 @@ def test_other_ppo_settings_make_a_new_checkpoint_from_the_same_warm_start(curri
 
 
 @pytest.mark.parametrize("tune", ["gpr", "lora"])
-def test_micro_batches_and_gradient_checkpointing_do_not_change_the_update(curriculum, monkeypatch, tune):
-    monkeypatch.setenv("GPRO_DTYPE", "float32")
+def test_micro_batches_and_gradient_checkpointing_do_not_change_the_update(curriculum, float32, tune):
     tight = {"micro_batch_tokens": 300, "decode_batch_size": 3, "gradient_checkpointing": True, "prompt_cache_gb": 0}
     whole, split = train(curriculum, "whole", tune=tune), train(curriculum, "split", tune=tune, runtime=tight)
     assert gradient_norms(whole) == pytest.approx(gradient_norms(split), rel=1e-2, abs=1e-5)
