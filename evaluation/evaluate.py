@@ -80,7 +80,7 @@ def evaluate(
         ask = engine.spec.asked(prompt, max_new_tokens, max_pixels)
         rival = _rival(engine.spec, against, ask, layout)
         exams = [benchmark_exam(text, limit) for text in named]
-        exams += [own_exam(text, columns or {}, limit) for text in as_strings(data)]
+        exams += [own_exam(text, columns or {}, limit, layout) for text in as_strings(data)]
         store = Store(layout, create=bool(exams))
         sitting = _Sitting(store, engine, rival, ask, random_routes)
         ids = [sitting.sit(exam) for exam in exams or [_default_exam(store, limit)]]

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import content_key
+from ..core.layout import Layout
 from ..core.progress import Progress
 from ..core.records import Picture, Question
 from ..data.fields import Columns
@@ -22,7 +23,7 @@ from ..data.own_files import READERS
 from ..data.rows import checked
 from ..data.sources import Source
 from ..store.database import Store
-from ..store.sources import QuestionMaker
+from ..store.sources import QuestionMaker, read_sources
 from .rules import Key, Rule, by_grader
 
 T = TypeVar("T")
@@ -102,11 +103,13 @@ def image_reader(source: Source, image: str | bytes) -> ReadImage:
     return lambda: read_stretch(source.folder, source.locate(image))
 
 
-def own_exam(location: str, columns: Mapping[str, str], limit: int | None) -> Exam:
+def own_exam(location: str, columns: Mapping[str, str], limit: int | None, layout: Layout) -> Exam:
     """Read as `mine` would read it, but never added to the workspace's rows."""
     if not (found := locate_own_data(location)):
         raise UsageError(f"No data at {location}. Give --data a hub id, or a file of type {', '.join(READERS)}.")
-    source, path = open_own_data(*found, Columns(columns)), Path(location).expanduser()
+    known = read_sources(Store(layout)).values() if layout.database.is_file() else ()
+    remembered = next((record.columns for record in known if record.location == found[1]), {})
+    source, path = open_own_data(*found, Columns({**remembered, **columns})), Path(location).expanduser()
     drafts, rejected = [], []
     for position, row in map(checked, source.rows()):
         if isinstance(row, RowError):

@@ -95,9 +95,9 @@ def test_two_prompts_are_compared_on_the_same_questions_alone(serve, tmp_path):
 
 
 def test_a_file_is_asked_exactly_as_mine_asks_it(serve, tmp_path):
-    rows = [row | {"question": f"{row['question']}\n<image>"} for row in digit_rows(tmp_path, 2)]
+    rows = [row | {"asked": f"Look. {row['question']}\n<image>"} for row in digit_rows(tmp_path, 2)]
     data, server = write_jsonl(tmp_path / "rows.jsonl", rows), serve(lambda request: completion("1"))
-    gpro_data.mine("m", data, rollouts=0, servers=[server.url])
+    gpro_data.mine("m", data, columns={"question": "asked"}, rollouts=0, servers=[server.url])
     gpro_data.evaluate("m", data=data, servers=[server.url])
     mined, evaluated = (sorted(str(r.body["messages"]) for r in server.requests[at : at + 2]) for at in (0, 2))
     assert len(mined) == 2 and mined == evaluated
