@@ -17,7 +17,7 @@ from ..grading import grader_version
 from ..inference.regrading import regrade
 from ..store.database import Store
 from ..store.sample_index import rebuild_sample_index
-from ..store.sources import SourceRecord, read_sources, save_source
+from ..store.sources import SourceRecord, known_sources, read_sources, save_source
 from ..store.summaries import SourceSummary, summarise_sources
 from .decontamination import BenchmarkShelf, benchmarks_for, leak_fingerprint, record_leaks
 from .source_names import find_source, open_source
@@ -46,7 +46,7 @@ def ingest(
     if holdout is not None and not 0 <= holdout <= 1:
         raise UsageError("--holdout is a share between 0 and 1, such as 0.1.")
 
-    known = read_sources(Store(layout)) if layout.database.is_file() else {}
+    known = known_sources(layout)
     wanted: dict[str, SourceRecord] = {}
     for argument in as_strings(data) or ([] if known else PUBLICATIONS):
         record = find_source(argument, known | wanted)

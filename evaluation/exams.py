@@ -23,7 +23,7 @@ from ..data.own_files import READERS
 from ..data.rows import checked
 from ..data.sources import Source
 from ..store.database import Store
-from ..store.sources import QuestionMaker, read_sources
+from ..store.sources import QuestionMaker, known_sources
 from .rules import Key, Rule, by_grader
 
 T = TypeVar("T")
@@ -107,8 +107,7 @@ def own_exam(location: str, columns: Mapping[str, str], limit: int | None, layou
     """Read as `mine` would read it, but never added to the workspace's rows."""
     if not (found := locate_own_data(location)):
         raise UsageError(f"No data at {location}. Give --data a hub id, or a file of type {', '.join(READERS)}.")
-    known = read_sources(Store(layout)).values() if layout.database.is_file() else ()
-    remembered = next((record.columns for record in known if record.location == found[1]), {})
+    remembered = next((record.columns for record in known_sources(layout).values() if record.location == found[1]), {})
     source, path = open_own_data(*found, Columns({**remembered, **columns})), Path(location).expanduser()
     drafts, rejected = [], []
     for position, row in map(checked, source.rows()):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from duckdb import DuckDBPyConnection
 
+from ..core.layout import Layout
 from ..core.records import Question
 from ..data.image_files import picture_of
 from .database import Store
@@ -59,6 +60,11 @@ def read_sources(store: Store) -> dict[str, SourceRecord]:
             row["leak_fingerprint"],
         )
     return records
+
+
+def known_sources(layout: Layout) -> dict[str, SourceRecord]:
+    """Empty where there is no workspace yet, and none is made."""
+    return read_sources(Store(layout)) if layout.database.is_file() else {}
 
 
 def save_source(database: DuckDBPyConnection, record: SourceRecord, workspace: Path) -> None:
