@@ -15,8 +15,6 @@ from gpro_data.training.team import Team, join_team
 from gpro_data.training.warm_start import route_budgets
 from support.training import QUICK, colour_questions, train, weights, write_rows
 
-pytestmark = pytest.mark.usefixtures("float32")
-
 ALONE = {"warm_start": {"epochs": 0}}
 FAST_LEARNING = {"batch_size": 16, "rollouts": 8, "learning_rate": 5e-3, "controller_learning_rate": 5e-3}
 
@@ -33,7 +31,7 @@ def session_for(student, questions, **changes):
 
 
 @pytest.mark.parametrize("advantages", ["group", "gae"])
-def test_ppo_alone_learns_a_task_that_needs_a_slow_path(colours, advantages):
+def test_ppo_alone_learns_a_task_that_needs_a_slow_path(colours, advantages, float32):
     result = train(colours, **ALONE, ppo=FAST_LEARNING | {"steps": 20, "advantages": advantages})
     assert result.validation[0]["accuracy"] < 0.4 and result.outcome.validation["accuracy"] >= 0.5
 
@@ -83,7 +81,7 @@ def test_groups_without_signal_are_counted_and_warned_of(student, caplog):
     assert "all right or all wrong" in caplog.text
 
 
-def test_a_collapse_to_all_fast_stops_ppo_and_is_reported(colours, cli, tmp_path):
+def test_a_collapse_to_all_fast_stops_ppo_and_is_reported(colours, cli, tmp_path, float32):
     (tmp_path / "costly.toml").write_text(
         "[warm_start]\nepochs = 0\n[reward]\ncost_weight = 0.99\ncalibration_weight = 0\n"
         "[ppo]\nsteps = 60\nbatch_size = 32\nlearning_rate = 1e-9\ncontroller_learning_rate = 0.1\nkl_weight = 0\n"
