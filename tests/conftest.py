@@ -44,7 +44,7 @@ def isolated(monkeypatch, tmp_path):
 
 @pytest.fixture
 def float32(monkeypatch):
-    """Quicker than bfloat16 for a tiny model."""
+    """Rounds finely enough to compare runs that batch differently, and is quicker for a tiny model."""
     monkeypatch.setenv("GPRO_DTYPE", "float32")
 
 

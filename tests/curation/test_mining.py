@@ -58,8 +58,9 @@ def test_a_rerun_asks_only_what_is_missing(mine, asked, tmp_path, query):
     assert len(query(ALL_ATTEMPTS)) == 9 + 3 * failed
 
 
-def test_a_run_that_dies_between_greedy_and_rollouts_ends_like_an_unbroken_one(mine, tmp_path, query, monkeypatch):
-    monkeypatch.setenv("GPRO_DTYPE", "float32")
+def test_a_run_that_dies_between_greedy_and_rollouts_ends_like_an_unbroken_one(
+    mine, tmp_path, query, monkeypatch, float32
+):
     data, real_work = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 12)), LocalBackend.work
 
     def work(self, run, tasks, deliver):

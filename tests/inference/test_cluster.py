@@ -48,8 +48,7 @@ finally:
 """
 
 
-def test_a_lost_workers_rows_are_redone(student, tmp_path, query, monkeypatch):
-    monkeypatch.setenv("GPRO_DTYPE", "float32")
+def test_a_lost_workers_rows_are_redone(student, tmp_path, query, float32):
     data = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 40))
     # Notice a dead node in a second or two, not in half a minute.
     quick = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "300"}

@@ -11,8 +11,7 @@ ALL_ATTEMPTS = "SELECT sample_id, rollout, response FROM attempts ORDER BY ALL"
 
 
 @pytest.fixture
-def mine(student, tmp_path, monkeypatch):
-    monkeypatch.setenv("GPRO_DTYPE", "float32")
+def mine(student, tmp_path, float32):
     rows = digit_rows(tmp_path, 40)
     data = write_jsonl(tmp_path / "rows.jsonl", [row | {"image": rows[n // 4]["image"]} for n, row in enumerate(rows)])
     return lambda workspace=None: gpro_data.mine(student, data, prompt="plain", max_new_tokens=8, workspace=workspace)

@@ -39,9 +39,8 @@ micro_batch_tokens = 128
 
 
 @pytest.fixture
-def lopsided(student, tmp_path, monkeypatch):
+def lopsided(student, tmp_path, monkeypatch, float32):
     """The second process has no image, and so no slow path; then fewer rows; then none that can be asked."""
-    monkeypatch.setenv("GPRO_DTYPE", "float32")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     texts = [Question(f"Pick number {n}." + " Go on." * 700 * (n >= 3), ("1",)) for n in range(6)]
     rows = [question for pair in zip(colour_questions(6, 0), texts, strict=True) for question in pair]
