@@ -13,7 +13,11 @@ def _sql(name: str) -> str:
 
 
 # Script n takes a workspace from version n to n + 1. A released script never changes.
-MIGRATIONS = (_sql("schema.sql"), _sql("migration_2.sql"))
+MIGRATIONS = (
+    _sql("schema.sql"),
+    _sql("migration_2.sql"),
+    _sql("migration_3_splits.sql") + _sql("migration_3_keys.sql"),
+)
 SCHEMA_VERSION = len(MIGRATIONS)
 _VIEWS = _sql("views.sql")
 

@@ -1,0 +1,1 @@
+-- What stored work is keyed by.
