@@ -37,8 +37,10 @@ OUT_OF_MONEY = {
 }
 _REFUSAL = re.compile(
     r"(?i)unsupported|not support|unexpected|unknown|unrecogni[sz]ed|not permitted|must be (?:1|one)\b"
-    r"|only (?:one|1|n ?= ?1)\b|cannot be greater|invalid value"
+    r"|only (?:one|1|n ?= ?1)\b|cannot be greater|invalid value|not enabled|is deprecated"
 )
+# Servers' own words for a parameter.
+_OTHER_NAMES = {"json_schema": "response_format", "n_cmpl": "n", "Multiple candidates": "n", "candidateCount": "n"}
 _LONGEST_RETRY_AFTER = 3600.0
 
 
@@ -237,10 +239,15 @@ def _parsed(content: bytes) -> ChatReply:
 
 def _refused_parameters(error: ErrorReply, sent: set[str]) -> set[str]:
     """Those that the error is about. A context overflow also mentions max_tokens, but does not refuse it."""
-    said = f"{error} {error.parameter}".replace("json_schema", "response_format").replace("n_cmpl", "n")
-    if error.status not in (400, 422, 500, 501) or not _REFUSAL.search(said):
+    if error.status not in (400, 422, 500, 501):
         return set()
-    return {name for name in sent if re.search(rf"(?<![\w\\]){name}\b", said)}
+    said = f"{error} {error.parameter}"
+    for other_name, name in _OTHER_NAMES.items():
+        said = said.replace(other_name, name)
+    named = {name for name in sent if re.search(rf"(?<![\w\\]){name}\b", said)}
+    if "cannot both be specified" in said:  # Claude takes either one, and only the temperature can ask for greedy.
+        return named - {"temperature"}
+    return named if _REFUSAL.search(said) else set()
 
 
 def _retry_after(error: ErrorReply) -> float | None:

@@ -41,6 +41,8 @@ class ErrorReply(Exception):
         body: Any = content.decode(errors="replace")
         with suppress(ValueError):
             body = json.loads(body)
+        if isinstance(body, list) and body:  # Gemini puts its error in a list.
+            body = body[0]
         # OpenAI nests the error; vLLM has not always; FastAPI servers call it `detail`.
         error = body.get("error", body) if isinstance(body, dict) else body
         fields = error if isinstance(error, dict) else {}
