@@ -23,7 +23,9 @@ from ..store.runs import Run, mined_run
 from ..store.sources import QuestionMaker, SourceRecord, read_sources
 from .curriculum_files import Entry, export_names, shard_names, write_curriculum
 from .exports import EXPORTS
+from .ingest import mend_sources
 from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, Selection, select_rows
+from .sides import adopt_earlier_sides, fix_sides, validation_ids, with_sides
 from .targets import choose_targets, is_bare, restyle
 
 log = logging.getLogger(__name__)
@@ -68,6 +70,8 @@ LEFT JOIN (
 
 _SOME_RESPONSES = "SELECT response FROM responses WHERE run_id = $run_id AND rollout = 0 ORDER BY input_id LIMIT 1000"
 
+_NO_VALIDATION = "No image could be spared for validation, so `train` cannot check that PPO helps."
+
 
 @dataclass(frozen=True)
 class CurriculumResult:
@@ -100,18 +104,22 @@ def build_curriculum(
         raise UsageError(f"--targets is one of {', '.join(get_args(TargetStyle))}.")
     store = Store(Layout.at(workspace))
     run = mined_run(store, model)
+    mend_sources(store)
     regrade(store)
+    adopt_earlier_sides(store)
     with store.open() as database:
         query = _POOL.format(labels="FROM causes" if teacher is None else _ONE_TEACHERS)
         parameters = {"run_id": run.run_id} | ({} if teacher is None else {"teacher": teacher})
         pool = pl.DataFrame(database.sql(query, params=parameters).to_arrow_table())
-    if (pool["kind"] == Kind.SOLVED.value).all():
-        by = "" if teacher is None else f" by {teacher}"
-        raise GproError(
-            f"No failure of {run.model} is labelled perception or reasoning{by}. Run `gpro-data attribute` first."
-        )
-    selection = select_rows(pool, size, seed, order)
-    ids = {"train": selection.sample_ids, "validation": selection.validation_ids}
+        if (pool["kind"] == Kind.SOLVED.value).all():
+            by = "" if teacher is None else f" by {teacher}"
+            raise GproError(
+                f"No failure of {run.model} is labelled perception or reasoning{by}. Run `gpro-data attribute` first."
+            )
+        pool = with_sides(database, pool)
+        selection = select_rows(pool.filter(pl.col("side") == "train"), size, seed, order)
+        fix_sides(database, pool)
+    ids = {"train": selection.sample_ids, "validation": validation_ids(pool)}
     chosen = pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]]))
     by_id = _entries(store, run, chosen.to_arrow(), targets)
     splits = {split: [by_id[sample_id] for sample_id in each] for split, each in ids.items() if each}
@@ -157,7 +165,7 @@ def _manifest(
         | {"max_repeats": MAX_REPEATS, "max_never_solved_share": MAX_NEVER_SOLVED_SHARE},
         rows=len(entries),
         distinct_rows=len(set(selection.sample_ids)),
-        validation_rows=len(selection.validation_ids),
+        validation_rows=len(splits.get("validation", ())),
         kinds={kind: sum(entry.kind is kind for entry in entries) for kind in Kind},
         sources=dict(sorted(Counter(entry.source for entry in entries).items())),
         teachers=teachers,
@@ -172,7 +180,8 @@ def _manifest(
             name: Decontamination(checked=names(each.benchmarks_checked), not_checked=names(each.benchmarks_unchecked))
             for name, each in sources.items()
         },
-        notes=selection.notes
+        notes=([] if "validation" in splits else [_NO_VALIDATION])
+        + selection.notes
         + [
             f"{name} was not checked for items of {', '.join(names(record.benchmarks_unchecked))}, so it may hold some."
             for name, record in sources.items()

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from ..core.claims import claim
 from ..core.errors import UsageError
@@ -20,6 +21,7 @@ from ..store.sample_index import rebuild_sample_index
 from ..store.sources import SourceRecord, known_sources, read_sources, save_source
 from ..store.summaries import SourceSummary, summarise_sources
 from .decontamination import BenchmarkShelf, benchmarks_for, leak_fingerprint, record_leaks
+from .grouping import find_copies
 from .source_names import find_source, open_source
 from .staging import load_staged, stage_source
 
@@ -65,6 +67,7 @@ def ingest(
     with claim(layout.root / "ingest.lock", "Another ingest", wait=True):
         known = read_sources(store)
         records = [_refresh(store, record, known.get(record.source), shelf, bool(decontaminate)) for record in records]
+        _mend(store)
     regrade(store)
     for record in records:
         if unchecked := [Benchmark.named(text).name for text in record.benchmarks_unchecked]:
@@ -76,6 +79,24 @@ def ingest(
             )
     names = {record.source for record in records}
     return [summary for summary in summarise_sources(store) if summary.source in names]
+
+
+def mend_sources(store: Store) -> None:
+    """Finish what the stored rows lack, without looking for edits of the data."""
+    with claim(store.layout.root / "ingest.lock", "Another ingest", wait=True):
+        _mend(store)
+
+
+def _mend(store: Store) -> None:
+    if copies := find_copies(store, _folders(store)):  # Of images that an earlier version read.
+        with store.open() as database:
+            database.begin()
+            rebuild_sample_index(database, copies)
+            database.commit()
+
+
+def _folders(store: Store) -> dict[str, Path]:
+    return {name: record.folder for name, record in read_sources(store).items()}
 
 
 def _refresh(
@@ -102,6 +123,7 @@ def _refresh(
         if reread:
             stage_source(store, record.source, source, staging)
         del source  # An archive's index is large.
+        copies = find_copies(store, _folders(store) | {record.source: record.folder})
         with store.open() as database:
             database.begin()
             save_source(database, record, store.layout.root)
@@ -109,7 +131,7 @@ def _refresh(
                 load_staged(database, record.source, staging)
             if recheck:
                 record_leaks(database, record, items)
-            rebuild_sample_index(database)
+            rebuild_sample_index(database, copies)
             database.commit()
     finally:
         shutil.rmtree(staging)

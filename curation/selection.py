@@ -21,7 +21,6 @@ MAX_REPEATS = 4
 REPEAT_DECAY = 0.25
 # Of each kind of failure. Where no rollout is right, PPO has nothing to prefer, and the gold may be wrong.
 MAX_NEVER_SOLVED_SHARE = 0.5
-VALIDATION_ROWS = (32, 500)  # A tenth of the size, within these.
 
 _DIFFICULTY = pl.when(pl.col("kind") == Kind.SOLVED.value).then(0.0).otherwise(1 - pl.col("pass_rate").fill_null(0.5))
 
@@ -29,7 +28,6 @@ _DIFFICULTY = pl.when(pl.col("kind") == Kind.SOLVED.value).then(0.0).otherwise(1
 @dataclass(frozen=True)
 class Selection:
     sample_ids: list[str]  # In training order, with repeats.
-    validation_ids: list[str]
     notes: list[str]
 
 
@@ -44,16 +42,14 @@ def apportion(size: int, shares: Mapping[K, float], room: Mapping[K, int]) -> di
 
 
 def select_rows(pool: pl.DataFrame, size: int, seed: int, order: Order = "shuffled") -> Selection:
-    """Exactly `size` rows from `pool`, which has sample_id, kind, pass_rate, source and group_id."""
+    """Exactly `size` rows from `pool`, which has sample_id, kind, pass_rate and source."""
     if size > MAX_REPEATS * len(pool):
         raise GproError(
-            f"{len(pool):,} rows, each used at most {MAX_REPEATS} times, give a curriculum of "
+            f"{len(pool):,} training rows, each used at most {MAX_REPEATS} times, give a curriculum of "
             f"{MAX_REPEATS * len(pool):,} at most. Lower --size, or mine and attribute more."
         )
     rng, notes = np.random.default_rng(seed), []
-    pool, validation = _set_aside(pool.sort("sample_id").with_columns(difficulty=_DIFFICULTY), size, rng)
-    if validation.is_empty():
-        notes.append("No image could be spared for validation, so `train` cannot check that PPO helps.")
+    pool = pool.sort("sample_id").with_columns(difficulty=_DIFFICULTY)
     by_kind = {kind: pool.filter(pl.col("kind") == kind.value) for kind in SHARES}
     counts = apportion(size, SHARES, {kind: MAX_REPEATS * len(rows) for kind, rows in by_kind.items()})
 
@@ -81,20 +77,7 @@ def select_rows(pool: pl.DataFrame, size: int, seed: int, order: Order = "shuffl
     chosen = pl.concat(parts)[rng.permutation(size)]
     if order != "shuffled":
         chosen = chosen.sort("difficulty", descending=order == "hard-first", maintain_order=True)
-    return Selection(chosen["sample_id"].to_list(), validation["sample_id"].to_list(), notes)
-
-
-def _set_aside(pool: pl.DataFrame, size: int, rng: np.random.Generator) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The pool without some whole groups, and validation rows from those. Rows that share an image share a group."""
-    wanted = min(max(size // 10, VALIDATION_ROWS[0]), VALIDATION_ROWS[1])
-    spare = min(len(pool) // 10, len(pool) - math.ceil(size / MAX_REPEATS), 4 * wanted)
-    groups = pool.group_by("group_id").len().filter(pl.col("len") <= spare).sort("group_id")
-    groups = groups[rng.permutation(len(groups))].filter(pl.col("len").cum_sum() <= spare)
-    is_reserved = pool["group_id"].is_in(groups["group_id"].to_list())
-    by_kind = {kind: pool.filter(is_reserved & (pool["kind"] == kind.value)) for kind in SHARES}
-    counts = apportion(wanted, SHARES, {kind: len(rows) for kind, rows in by_kind.items()})
-    validation = pl.concat(rows[rng.permutation(len(rows))[: counts[kind]]] for kind, rows in by_kind.items())
-    return pool.filter(~is_reserved), validation.sort("group_id", "sample_id")
+    return Selection(chosen["sample_id"].to_list(), notes)
 
 
 def _weights(rows: pl.DataFrame) -> np.ndarray:

@@ -51,9 +51,9 @@ def items_by_picture(phashes: Iterable[str], items: Sequence[BenchmarkItem]) -> 
         for phash in item.phashes:
             showing[phash].append(item)
     ours = list(phashes)
-    words = np.ascontiguousarray(_words(ours).T)  # [4, images]
+    words = np.ascontiguousarray(hash_words(ours).T)  # [4, images]
     near: dict[str, list[BenchmarkItem]] = defaultdict(list)
-    for theirs, (first, *rest) in zip(showing, _words(list(showing)), strict=True):
+    for theirs, (first, *rest) in zip(showing, hash_words(list(showing)), strict=True):
         # A quarter of the bits rules out nearly every image, for a quarter of the work.
         distance = np.bitwise_count(words[0] ^ first)
         candidates = np.flatnonzero(distance <= MAX_DISTANCE * 2 // 3)
@@ -63,5 +63,5 @@ def items_by_picture(phashes: Iterable[str], items: Sequence[BenchmarkItem]) -> 
     return dict(near)
 
 
-def _words(phashes: Sequence[str]) -> np.ndarray:
+def hash_words(phashes: Sequence[str]) -> np.ndarray:
     return np.frombuffer(bytes.fromhex("".join(phashes)), np.uint64).reshape(-1, 4)

@@ -14,14 +14,14 @@ from gpro_data.data.curriculum_folder import read_lessons, read_manifest
 from gpro_data.data.images import decode_image, pixel_digest
 
 
-def pool(perception, reasoning, solved, pass_rate=lambda n: 0.25, source=lambda n: "a", group=lambda n: None):
+def pool(perception, reasoning, solved, pass_rate=lambda n: 0.25, source=lambda n: "a"):
     counts = {"perception": perception, "reasoning": reasoning, "solved": solved}
     rows = [
-        (f"{kind}-{n}", kind, None if kind == "solved" else pass_rate(n), source(n), group(n) or f"{kind}-{n}")
+        (f"{kind}-{n}", kind, None if kind == "solved" else pass_rate(n), source(n))
         for kind, count in counts.items()
         for n in range(count)
     ]
-    schema = dict.fromkeys(("sample_id", "kind", "pass_rate", "source", "group_id"), pl.String)
+    schema = dict.fromkeys(("sample_id", "kind", "pass_rate", "source"), pl.String)
     return pl.DataFrame(rows, schema | {"pass_rate": pl.Float64}, orient="row")
 
 
@@ -34,15 +34,12 @@ def kinds(selection):
 
 
 @given(st.tuples(*[st.integers(0, 60)] * 3), st.integers(1, 400), st.integers(0, 5), st.integers(1, 9))
-def test_the_size_is_exact_repeats_are_capped_and_validation_shares_no_group(counts, size, seed, step):
+def test_the_size_is_exact_and_repeats_are_capped(counts, size, seed, step):
     assume(size <= MAX_REPEATS * sum(counts))
-    rows = pool(
-        *counts, lambda n: [0, 0.5, None][n % step % 3], lambda n: "abc"[n * n % step % 3], lambda n: f"g{n // 2}"
-    )
+    rows = pool(*counts, lambda n: [0, 0.5, None][n % step % 3], lambda n: "abc"[n * n % step % 3])
     selection = select_rows(rows, size, seed)
     assert len(selection.sample_ids) == size
     assert max(Counter(selection.sample_ids).values()) <= MAX_REPEATS
-    assert not {n // 2 for n in numbers(selection.sample_ids)} & {n // 2 for n in numbers(selection.validation_ids)}
     assert selection == select_rows(rows.reverse(), size, seed)
 
 
@@ -77,10 +74,9 @@ def test_kinds_come_in_their_shares():
 
 def test_a_short_kind_is_filled_from_the_rest_and_said():
     selection = select_rows(pool(5, 500, 500), 200, seed=0)
-    left = 5 - sum(each.startswith("perception") for each in selection.validation_ids)
-    assert kinds(selection)["perception"] == MAX_REPEATS * left
+    assert kinds(selection)["perception"] == MAX_REPEATS * 5
     assert kinds(selection)["reasoning"] == pytest.approx(2 * kinds(selection)["solved"], abs=2)
-    assert f"Only {left} perception rows" in selection.notes[0]
+    assert "Only 5 perception rows" in selection.notes[0]
 
 
 def test_hard_rows_are_oversampled():
