@@ -11,8 +11,17 @@ from torch import Tensor
 from ..core.errors import GproError, first_line
 
 
-def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
-    save_file({name: weight.detach().cpu().contiguous() for name, weight in weights.items()}, path)
+def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # What the umask gives. safetensors would leave the file to its owner alone.
+    try:
+        save_file({name: weight.detach().cpu().contiguous() for name, weight in weights.items()}, path, metadata)
+    except SafetensorError as error:
+        raise GproError(
+            f"Cannot write weights to {path.parent}. Check the disk's free space and your file size limit, then run "
+            f"the command again ({first_line(error)})"
+        ) from error
+    path.chmod(mode)
 
 
 @torch.no_grad()

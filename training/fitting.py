@@ -90,15 +90,15 @@ def _train(session: Session, held_out: Sequence[Lesson], plan: TrainPlan, track:
                 )
             except Derailed as error:
                 raise GproError(f"The warm start stopped, because {error}.") from error
-        sample_routes, first_step = not warm_start.argmax_keeps_routes(), warm_start.steps
+        first_step = warm_start.steps
         del warm_start  # Its optimiser state is twice the size of the weights.
-        keeper = Keeper(session, held_out, plan.ppo_folder, sample_routes)
+        keeper = Keeper(session, held_out, plan.ppo_folder)
         stopped_early = _run_ppo(session, keeper, plan, stop, lambda s, r, step: track(s, r, first_step + step))
 
     for reason, count in session.team.total(session.skipped).items():
         log.warning("Rows were skipped %d times: %s.", count, reason)
     if session.team.leads:
-        scores = {name: value for name, value in keeper.best.items() if name != "step"}
+        scores = {name: value for name, value in keeper.best.items() if name not in ("step", "sample_routes")}
         outcome = TrainOutcome(ppo_step=int(keeper.best["step"]), validation=scores, stopped_early=stopped_early)
         publish_checkpoint(
             plan,
@@ -106,7 +106,7 @@ def _train(session: Session, held_out: Sequence[Lesson], plan: TrainPlan, track:
             session.config,
             session.learner.gpr.shape,
             keeper.best_weights,
-            sample_routes,
+            bool(keeper.best["sample_routes"]),
             outcome,
         )
 

@@ -1,5 +1,6 @@
 """Everything that decides a run's weights, and the folders named after it. Free of torch, so mistakes are quick."""
 
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,23 @@ from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import Manifest, read_manifest
+from ..grading import grader_version
 from ..models.catalog import ModelSpec, resolve_model
 from ..models.checkpoint_format import read_checkpoint_description
+from ..models.hub import config_file
 from .config import TrainConfig
+from .sizing import fit_to_curriculum
 
 log = logging.getLogger(__name__)
+
+# Raise this when the same settings would train other weights, so that no finished run is taken for the new one.
+ALGORITHM_VERSION = 1
 
 
 @dataclass(frozen=True)
 class TrainPlan:
+    """`config` has every setting filled in but those of `runtime`, so that a changed default makes another run."""
+
     curriculum: Path
     manifest: Manifest
     model: ModelSpec
@@ -29,7 +38,9 @@ class TrainPlan:
         config = self.config.model_dump(exclude={"runtime", "model", *unrelated})
         if "reward" in unrelated:
             config["without"] = [name for name in self.config.without if name != "calibration"]
-        return content_key(self.manifest.id, self.model.identity, self.ask.model_dump(), config)[:10]
+        else:
+            config["grader"] = grader_version()
+        return content_key(ALGORITHM_VERSION, self.manifest.id, self.model.identity, self.ask.model_dump(), config)[:10]
 
     @property
     def warm_start_folder(self) -> Path:
@@ -62,7 +73,13 @@ def make_plan(layout: Layout, model: PathLike | None, curriculum: PathLike | Non
     if not own_fit.admits(ask.image_fit):
         log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
         ask = ask.model_copy(update={"image_fit": own_fit})
+    config = fit_to_curriculum(config, manifest.rows, _hidden_size(spec.base or spec))
     return TrainPlan(folder, manifest, spec, ask, config, layout)
+
+
+def _hidden_size(model: ModelSpec) -> int:
+    config = json.loads(config_file(model.location).read_bytes())
+    return int((config | config.get("text_config", {}))["hidden_size"])
 
 
 def _check_continuable(checkpoint: Path, config: TrainConfig) -> None:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..core.errors import GproError, first_line
 from ..core.files import atomic_write
+from ..models.checkpoints import save_weights
 from .sharding import placed_like, whole
 from .team import Team
 
@@ -27,12 +27,12 @@ def save_state(
         for part, tensor in {"weight": weight, **(optimizer.state.get(weight, {}) if optimizer else {})}.items():
             gathered = whole(tensor)
             if team.leads:
-                tensors[f"{part}/{name}"] = gathered.cpu().contiguous()
+                tensors[f"{part}/{name}"] = gathered.cpu()
     if team.leads:
         for leftover in path.parent.glob(f".{path.name}.*.partial"):  # Of a process killed while saving.
             leftover.unlink()
         with atomic_write(path) as draft:
-            save_file(tensors, draft, {"steps_done": str(done)})
+            save_weights(draft, tensors, {"steps_done": str(done)})
 
 
 @torch.no_grad()

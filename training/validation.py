@@ -5,14 +5,35 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from ..core.files import atomic_write
 from ..core.hashing import derive_seed
 from ..data.curriculum_folder import Lesson
 from .logs import VALIDATION_FILE, Record, read_log, write_log
-from .rollouts import roll_out, summarise
-from .session import Session
+from .rollouts import replay, roll_out, summarise
+from .session import Session, route_counts
 
 log = logging.getLogger(__name__)
+
+# Argmax routes are used at inference only if they keep this much of each slow path's trained share.
+KEPT_SHARE = 0.5
+_ROUTE_CHECK_ROWS = 16
+
+
+@torch.no_grad()
+def argmax_keeps_routes(session: Session) -> bool:
+    """Whether always taking the likeliest route still uses the slow paths about as much as sampling them does."""
+    questions = [lesson.question for lesson in session.team.share(session.lessons[:_ROUTE_CHECK_ROWS])]
+    jobs = [(question, derive_seed(question.input_id)) for question in questions]
+    rollouts = [rollout for rollout in roll_out(session, jobs, temperature=0, sample_routes=True) if rollout]
+    likeliest = []
+    for batch in session.micro_batches(rollouts):
+        responses, traces = [each.tokens for each in batch], [each.trace for each in batch]
+        scores = replay(session.acting, session.contexts(batch), responses, traces, temperature=1)
+        likeliest.append(scores.route_distributions.argmax(-1))
+    sampled, kept = (session.team.total(route_counts(r)) for r in ([each.trace.routes for each in rollouts], likeliest))
+    return all(kept[route] >= KEPT_SHARE * count for route, count in sampled.items())
 
 
 def validation_steps(steps: int, validations: int) -> set[int]:
@@ -27,8 +48,8 @@ class Keeper:
     With no rows to judge by, the latest weights are kept.
     """
 
-    def __init__(self, session: Session, lessons: Sequence[Lesson], folder: Path, sample_routes: bool) -> None:
-        self._session, self._lessons, self._folder, self._sample_routes = session, lessons, folder, sample_routes
+    def __init__(self, session: Session, lessons: Sequence[Lesson], folder: Path) -> None:
+        self._session, self._lessons, self._folder = session, lessons, folder
         self._records = session.team.gather(read_log(folder / VALIDATION_FILE) if session.team.leads else [])[0]
 
     @property
@@ -65,6 +86,8 @@ class Keeper:
     def _measure(self) -> Record:
         """Greedy, and routed as the checkpoint will be."""
         session = self._session
+        sample_routes = not argmax_keeps_routes(session)
         jobs = [(each.question, derive_seed(each.question.input_id)) for each in session.team.share(self._lessons)]
-        rollouts = [r for r in roll_out(session, jobs, temperature=0, sample_routes=self._sample_routes) if r]
-        return {"rows" if name == "rollouts" else name: value for name, value in summarise(session, rollouts).items()}
+        rollouts = [r for r in roll_out(session, jobs, temperature=0, sample_routes=sample_routes) if r]
+        scores = {"rows" if name == "rollouts" else name: value for name, value in summarise(session, rollouts).items()}
+        return scores | {"sample_routes": sample_routes}

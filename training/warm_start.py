@@ -18,7 +18,7 @@ from ..core.hashing import derive_seed
 from ..core.records import Question, Route
 from ..data.curriculum_folder import Lesson
 from ..models.routing import RouteChoice, route_noise
-from ..models.scoring import Scorer, Scores, previous_step
+from ..models.scoring import Scores, previous_step
 from .config import TrainConfig
 from .learner import adamw
 from .losses import budget_penalty
@@ -26,9 +26,6 @@ from .schedule import steps_for
 from .session import Metrics, Session, route_counts, route_shares
 
 log = logging.getLogger(__name__)
-
-# Argmax routes are used at inference only if they keep this much of each slow path's trained share.
-KEPT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,7 @@ class WarmStart:
         sums: Counter[str] = Counter()
 
         def loss_of(batch: Sequence[_Example]) -> Tensor:
-            scores = self._score(session.learning, batch, sample_routes=True)
+            scores = self._score(batch)
             budgets = torch.tensor([example.budget for example in batch], device=scores.routes.device)
             penalties = budget_penalty(scores.route_distributions, [len(example.tokens) for example in batch], budgets)
             loss, penalty = -scores.log_probs.sum() / whole["tokens"], penalties.sum() / whole["rows"]
@@ -100,21 +97,6 @@ class WarmStart:
             {name: totals[name] for name in ("loss", "budget_penalty")} | route_shares(totals) | {"gradient_norm": norm}
         )
 
-    @torch.no_grad()
-    def argmax_keeps_routes(self) -> bool:
-        """Whether always taking the likeliest route still uses the slow paths about as they were trained."""
-        if not self.steps:
-            return False
-        session = self._session
-        batches = [batch for step in range(min(2, self.steps)) for batch in session.micro_batches(self._examples(step))]
-        sampled, likeliest = (
-            route_shares(
-                session.team.total(route_counts(self._score(session.acting, b, sample).routes for b in batches))
-            )
-            for sample in (True, False)
-        )
-        return all(likeliest[name] >= KEPT_SHARE * share for name, share in sampled.items())
-
     def _examples(self, step: int) -> list[_Example]:
         session, seed = self._session, derive_seed(self._session.config.seed, "warm start")
         examples = []
@@ -126,12 +108,11 @@ class WarmStart:
                 )
         return sorted(examples, key=lambda example: len(example.tokens))
 
-    def _score(self, scorer: Scorer, batch: Sequence[_Example], sample_routes: bool) -> Scores:
+    def _score(self, batch: Sequence[_Example]) -> Scores:
+        scorer = self._session.learning
         contexts, targets = self._session.contexts(batch), [example.tokens for example in batch]
-        noise: Tensor | None = None
-        if sample_routes:
-            noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
-            noise = noise.to(scorer.backbone.device)
+        noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
+        noise = noise.to(scorer.backbone.device)
         uncertainty = self._session.acting.estimate_uncertainty(contexts, targets, noise)
         lengths = [len(target) for target in targets]
         return scorer.score(

@@ -10,6 +10,7 @@ from gpro_data.data.curriculum_folder import Lesson
 from gpro_data.models.contexts import PromptReader
 from gpro_data.training import ppo
 from gpro_data.training.fitting import start_session
+from gpro_data.training.rollouts import replay
 from gpro_data.training.session import Session
 from gpro_data.training.team import Team, join_team
 from gpro_data.training.warm_start import route_budgets
@@ -37,23 +38,37 @@ def test_ppo_alone_learns_a_task_that_needs_a_slow_path(colours, advantages, flo
 
 
 @pytest.mark.parametrize("tune", ["gpr", "lora", "full"])
-def test_the_first_update_has_ratio_one_and_later_passes_are_clipped(student, tune):
-    rates = {
-        "learning_rate": 0.03,
-        "decoder_learning_rate": 0.01,
-        "batch_size": 8,
-        "temperature": 0.7,
-        "minibatches": 1,
-    }
+def test_the_clip_fraction_counts_the_tokens_that_moved_too_far_from_how_they_were_sampled(student, tune, float32):
+    rates = {"learning_rate": 0.03, "decoder_learning_rate": 0.01, "batch_size": 8, "temperature": 0.7}
     with join_team(shards=tune == "full"):
-        once, thrice = (
-            ppo.PPO(session_for(student, colour_questions(8, 0), tune=tune, ppo=rates | {"passes": passes})).step(0)
-            for passes in (1, 3)
+        once, twice = (
+            session_for(student, colour_questions(8, 0), tune=tune, ppo=rates | {"minibatches": 1, "passes": passes})
+            for passes in (1, 2)
         )
-    assert (once["clip_fraction"], once["route_clip_fraction"], once["route_kl"]) == (0, 0, 0) and once[
-        "token_kl"
-    ] < 1e-4
-    assert thrice["clip_fraction"] > 0 and thrice["token_kl"] > 1e-3
+        rollouts = [rollout for group in ppo.PPO(once)._collect(0).values() for rollout in group]
+
+        def ratios():
+            tokens, traces = [each.tokens for each in rollouts], [each.trace for each in rollouts]
+            scores = replay(once.acting, once.contexts(rollouts), tokens, traces, 0.7)
+            return (scores.log_probs - torch.cat([trace.log_probs for trace in traces])).exp()
+
+        assert (ratios() - 1).abs().max() < 1e-3
+        ppo.PPO(once).step(0)
+        moved = float(((ratios() - 1).abs() > 0.2).float().mean())
+        assert moved > 0.1 and ppo.PPO(twice).step(0)["clip_fraction"] == pytest.approx(moved / 2, abs=0.01)
+
+
+@pytest.mark.parametrize("decided", [True, False])
+def test_the_way_of_routing_is_chosen_for_the_weights_that_are_kept(colours, monkeypatch, decided, float32):
+    def step(self, _):
+        for layer in self._session.learner.gpr.layers:
+            layer.controller.head.weight.data.zero_()
+            layer.controller.head.bias.data = torch.tensor([0, 9.0, -9] if decided else [0.2, 0, 0])
+        return {"fast_share": 0.5}
+
+    monkeypatch.setattr(ppo.PPO, "step", step)
+    checkpoint = train(colours, **ALONE, ppo={"steps": 1, "validations": 0}).checkpoint
+    assert gpro_data.load(checkpoint).policy.sample_routes != decided
 
 
 def test_rollouts_differ_although_the_model_ships_greedy_settings(student):

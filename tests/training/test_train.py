@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -8,9 +9,12 @@ from statistics import fmean
 import pytest
 import torch
 
+from gpro_data import GproError
+from gpro_data.core.layout import Layout
+from gpro_data.training.plan import make_plan
 from gpro_data.training.ppo import PPO
 from gpro_data.training.warm_start import WarmStart
-from support.training import Killed, gradient_norms, train, weights
+from support.training import QUICK, Killed, gradient_norms, train, weights
 
 
 def test_the_warm_start_learns_its_targets_and_ppo_logs_three_rewards(curriculum, float32):
@@ -66,6 +70,34 @@ def test_other_ppo_settings_make_a_new_checkpoint_from_the_same_warm_start(curri
     assert all(s["reward"] == pytest.approx(s["accuracy"] + 0.1 * s["cost_reward"]) for s in second.ppo)
     assert first.checkpoint != second.checkpoint
     assert any(not torch.equal(weight, weights(second)[name]) for name, weight in weights(first).items())
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "same_warm_start"),
+    [("plan.ALGORITHM_VERSION", 0, False), ("plan.grader_version", str, True), ("sizing._TUNED_WIDTH", 32, False)],
+)
+def test_another_trainer_grader_or_default_is_another_run(curriculum, monkeypatch, name, value, same_warm_start):
+    def folders():
+        plan = make_plan(Layout.at(None), None, curriculum, QUICK)
+        return {plan.warm_start_folder, plan.ppo_folder, plan.checkpoint}
+
+    before = folders()
+    monkeypatch.setattr(f"gpro_data.training.{name}", value)
+    assert [folder.name[:4] for folder in before & folders()] == ["warm"] * same_warm_start
+
+
+def test_a_file_size_limit_is_one_line_and_the_run_then_resumes(curriculum, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(GproError, match=r"Cannot write weights .* file size limit"):
+            train(curriculum)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train(curriculum)
+    (tmp_path / "plain").touch()
+    modes = {path.stat().st_mode for path in tmp_path.rglob("*.safetensors")}
+    assert modes == {(tmp_path / "plain").stat().st_mode}, "weights get the mode that the umask gives any file"
 
 
 @pytest.mark.parametrize("tune", ["gpr", "lora"])
