@@ -5,14 +5,17 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import NoReturn
 
 import typer
 
 from ..core.errors import GproError, UsageError
-from ..core.progress import MessageHandler
+from ..core.progress import MessageHandler, stderr
 from .commands import app
+from .terminal import TextOnlyStream
 
 FAILED, WRONG_USAGE = 1, 2
 
@@ -30,7 +33,8 @@ def run(arguments: Sequence[str]) -> int:
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # One voice for a team.
     logger.addHandler(handler)
     try:
-        code = app(list(arguments) or ["--help"], prog_name="gpro-data", standalone_mode=False)
+        with redirect_stdout(TextOnlyStream(sys.stdout)):
+            code = app(list(arguments) or ["--help"], prog_name="gpro-data", standalone_mode=False)
         if code == 128 + signal.SIGINT:  # How typer reports Ctrl-C.
             raise KeyboardInterrupt
         return int(code or 0)
@@ -59,6 +63,11 @@ def main() -> NoReturn:
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character is no reason to crash.
         sys.stdout.reconfigure(errors="backslashreplace")
+    logging.lastResort = MessageHandler(logging.WARNING)  # Other libraries' warnings can hold control codes too.
     # A scheduler's SIGTERM unwinds as Ctrl-C does, so locks are released and results reach the database.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except Exception:  # A bug. Its message may quote a server or a file name, which Python would print raw.
+        stderr.print(traceback.format_exc(), end="")
+        sys.exit(FAILED)

@@ -3,23 +3,38 @@
 import dataclasses
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..core.escapes import spell_controls
+
 MAX_ROWS_SHOWN = 1000
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class TextOnlyStream:
+    """Stands in for stdout, so that no `print` can send the terminal a control code."""
+
+    def __init__(self, stream: TextIO) -> None:
+        # By this name rich finds the real stream, and keeps its colours. What it prints goes through `as_text`.
+        self.rich_proxied_file = stream
+
+    def write(self, text: str) -> int:
+        self.rich_proxied_file.write(spell_controls(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.rich_proxied_file, name)
 
 
 def as_text(value: object) -> Text:
-    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], str(value)))
+    return Text(spell_controls(str(value)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:

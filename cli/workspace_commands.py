@@ -57,6 +57,7 @@ def sql(
 def grade(file: Annotated[Path, typer.Argument(help="JSONL of question, choices, answer and response.")]) -> None:
     """Print each row with its verdict added."""
     from ..core.errors import GproError
+    from ..core.escapes import spell_controls
     from ..core.progress import stderr
     from ..evaluation.response_files import grade_file
 
@@ -66,6 +67,6 @@ def grade(file: Annotated[Path, typer.Argument(help="JSONL of question, choices,
             stderr.print(line)
             ungraded += 1
         else:
-            typer.echo(line.encode())
+            typer.echo(spell_controls(line, "\\u{:04x}").encode())  # As JSON spells them, so the row is the same.
     if ungraded:
         raise GproError(f"{ungraded:,} lines were left out. Fix them and run again.")

@@ -2,22 +2,35 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
+from rich.segment import Segment
+
+from .escapes import spell_controls
 
 LOG_EVERY_SECONDS = 20.0
 
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _TextConsole(Console):
+    """Sends the terminal only its own colours and cursor moves, never a code that was inside some text."""
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=spell_controls(segment.text))
+
+
+stderr = _TextConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + self.format(record))
 
 
 class Progress:

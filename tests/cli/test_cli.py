@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +9,7 @@ import pytest
 
 from gpro_data import TrainConfig
 from gpro_data.cli.options import parse_count
+from support.chat_server import completion
 from support.datasets import digit_rows, write_jsonl
 
 
@@ -102,6 +105,54 @@ def test_sql_prints_json_rows_and_keeps_text_as_text(cli, mined):
         {"n": 32, "n_1": 1.5, "x": None}
     ]
     assert r"[red]x[/red] :smile: \x1b[2J" in cli("sql", "SELECT '[red]x[/red] :smile: ' || chr(27) || '[2J' AS t").out
+
+
+CODES = "\x1b]0;title\x07\x9b2J"
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def test_control_codes_in_names_and_replies_are_shown_and_not_sent(cli, serve, tmp_path):
+    data = write_jsonl(tmp_path / f"rows{CODES}.jsonl", [*digit_rows(tmp_path, 2), {"question": "", "answer": "1"}])
+    server, workspace = serve(lambda request: completion(f"{CODES} The answer is 9.")), f"run{CODES}"
+    row = {"question": "How many?", "answer": "3", "response": "\x9b2J 3"}
+    (graded := tmp_path / f"graded{CODES}.jsonl").write_text(json.dumps(row, ensure_ascii=False) + "\n{\n", "utf-8")
+    for arguments in [
+        ("mine", "--model", f"student{CODES}", "--data", data, "--server", server.url, "--rollouts", 0),
+        ("attribute", "--teacher", f"teacher{CODES}", "--server", server.url, "--dry-run"),
+        ("status",),
+        ("report",),
+        ("sql", "SELECT response FROM failures"),
+        ("grade", graded),
+    ]:
+        outcome = cli("--workspace", workspace, *arguments)
+        assert not CONTROL.search(outcome.out + outcome.err), arguments
+        assert "]0;title" in outcome.out + outcome.err, arguments
+    assert json.loads(outcome.out).items() >= row.items()
+
+
+def test_a_terminal_gets_our_colours_but_no_code_from_a_bar_a_warning_or_a_traceback():
+    script = f"""
+import logging
+from gpro_data.cli import main, score_views
+from gpro_data.core.progress import Progress
+from gpro_data.core.records import Reply
+
+@main.app.command()
+def speak():
+    score_views.show_answer(Reply("", "stop", 1, pieces=({CODES!r},), routes=("1",)))
+    with Progress("label" + {CODES!r}, 2) as progress:
+        progress.advance(note="note" + {CODES!r})
+    logging.getLogger("library").warning("said %s", {CODES!r})
+    raise RuntimeError("bug" + {CODES!r})
+
+main.main()
+"""
+    terminal = {"TERM": "xterm", "TTY_COMPATIBLE": "1", "NO_COLOR": "", "COLUMNS": "200"}
+    done = subprocess.run([sys.executable, "-c", script, "speak"], capture_output=True, env=os.environ | terminal)
+    out, err = done.stdout.decode(), done.stderr.decode()
+    assert out.startswith("\x1b[1;34m\\x1b]0;title") and "\x1b[?25l" in err  # A blue token, and a live bar.
+    assert all(f"{name}\\x1b]0;title" in err for name in ("label", "note", "said ", "bug")), err
+    assert not any(code in out + err for code in ("\x1b]", "\x07", "\x9b"))
 
 
 def test_the_workspace_comes_from_the_flag_or_the_environment(cli, mined, monkeypatch):
