@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,14 @@ LEASE_SECONDS = 60.0
 
 def lease(path: Path) -> SoftFileLease:
     return SoftFileLease(path, lease_duration=LEASE_SECONDS)
+
+
+def is_leased(path: Path) -> bool:
+    """Whether the lease had a heartbeat lately, for a process that may not write there and so cannot take it."""
+    try:
+        return abs(time.time() - path.stat().st_mtime) < LEASE_SECONDS
+    except FileNotFoundError:
+        return False
 
 
 @contextmanager

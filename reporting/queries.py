@@ -8,7 +8,7 @@ import duckdb
 
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
-from ..store.database import Store
+from ..store.reading import store_to_read
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,12 +16,18 @@ if TYPE_CHECKING:
 
 @contextmanager
 def _result_of(query: str, workspace: PathLike | None) -> Iterator[duckdb.DuckDBPyConnection]:
-    with Store(Layout.at(workspace)).open(read_only=True) as database:
+    with store_to_read(Layout.at(workspace)) as store, store.open(read_only=True) as database:
         try:
             statements = database.extract_statements(query)
+            # Only for a clearer message. It is the connection that refuses to write.
             if [statement.type.name for statement in statements] not in (["SELECT"], ["EXPLAIN"]):
                 raise UsageError("Give one query that only reads, such as SELECT, DESCRIBE or SHOW TABLES.")
             yield database.execute(statements[0])
+        except duckdb.PermissionException as error:
+            raise UsageError(
+                "A query only reads the workspace, and cannot write or read other files. To save a result or join it "
+                "with a file, use --json, or the pandas frame that `gpro_data.sql` returns."
+            ) from error
         except duckdb.Error as error:
             said = " ".join(str(error).partition("\n\nLINE")[0].split())
             raise GproError(f"{said} (`gpro-data sql 'SHOW TABLES'` lists what can be queried)") from error

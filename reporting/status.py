@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ..core.layout import Layout, PathLike
 from ..inference.budget import total_spending
-from ..store.database import Store
 from ..store.migrations import SCHEMA_VERSION
+from ..store.reading import store_to_read
 from ..store.summaries import RunSummary, SourceSummary, summarise_runs, summarise_sources
 
 
@@ -27,10 +27,10 @@ def status(*, workspace: PathLike | None = None) -> Status:
     sources, runs, spending, open_batches = [], [], 0.0, 0
     evaluated: list[str] = []
     if layout.database.is_file():
-        store = Store(layout)
-        sources, runs, spending = summarise_sources(store), summarise_runs(store), total_spending(store)
-        open_batches = len(store.rows("SELECT tag FROM batches WHERE outcome IS NULL"))
-        evaluated = [row["model"] for row in store.rows("FROM runs SEMI JOIN evaluations USING (run_id)")]
+        with store_to_read(layout) as store:
+            sources, runs, spending = summarise_sources(store), summarise_runs(store), total_spending(store)
+            open_batches = len(store.rows("SELECT tag FROM batches WHERE outcome IS NULL"))
+            evaluated = [row["model"] for row in store.rows("FROM runs SEMI JOIN evaluations USING (run_id)")]
     curriculum, checkpoint = layout.curricula.latest(), layout.checkpoints.latest()
     if not runs and not curriculum and not checkpoint:
         next_command = "mine --model MODEL" + ("" if sources else " --data FILE")

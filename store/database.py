@@ -10,8 +10,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -43,6 +44,15 @@ _CONFIG: dict[str, Any] = {
     "allocator_bulk_deallocation_flush_threshold": "1MB",
     "threads": min(4, os.cpu_count() or 1),
 }
+_NO_PROGRESS_BAR = "SET enable_progress_bar = false"  # It would print to stdout.
+# Opening read-only guards the database alone: COPY can still write files, from inside EXPLAIN ANALYZE or WITH.
+# DuckDB has no switch for writes only, so files cannot be read either. The first switch alone leaves the database's
+# own files within reach.
+_NO_FILES = """
+SET enable_external_access = false;
+SET disabled_filesystems = 'LocalFileSystem';
+SET lock_configuration = true
+"""
 
 
 class WorkspaceBusy(GproError):
@@ -64,20 +74,26 @@ class Store:
             layout.root.mkdir(parents=True, exist_ok=True)
         elif not layout.database.is_file():
             raise GproError(f"{layout.root} holds no workspace yet. Run `gpro-data mine` first, or give --workspace.")
-        layout.spool.mkdir(exist_ok=True)
+        self._lease_file = layout.root / "workspace.lock"
+        self._make_spool()
+
+    def _make_spool(self) -> None:
+        self.layout.spool.mkdir(exist_ok=True)
 
     @contextmanager
     def open(self, *, read_only: bool = False, wait: float = WAIT_SECONDS) -> Iterator[DuckDBPyConnection]:
-        """A connection that sees every result written so far. A transaction left open is rolled back."""
+        """A connection that sees every result written so far. A transaction left open is rolled back.
+
+        A `read_only` one is fit for the user's own query: it can change neither the database nor any file.
+        """
         with ExitStack() as stack:
-            database = self._connect_when_free(stack, wait)
+            database = stack.enter_context(self._connect_when_free(wait))
             try:
                 migrate(database)
                 spool.drain(self.layout.spool, database)
                 if read_only:
                     database.close()
-                    database = stack.enter_context(duckdb.connect(self.layout.database, read_only=True))
-                database.execute("SET enable_progress_bar = false")  # It would print to stdout.
+                    database = stack.enter_context(connect_to_query(self.layout.database))
                 yield database
             except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException) as error:
                 raise GproError(
@@ -85,19 +101,20 @@ class Store:
                     f"({first_line(error)})"
                 ) from error
 
-    def _connect_when_free(self, stack: ExitStack, wait: float) -> DuckDBPyConnection:
-        held, started, announced = lease(self.layout.root / "workspace.lock"), time.monotonic(), False
+    @contextmanager
+    def _connect_when_free(self, wait: float) -> Iterator[DuckDBPyConnection]:
+        started, announced = time.monotonic(), False
         while True:
             with suppress(Timeout), ExitStack() as attempt:
-                attempt.enter_context(held.acquire(timeout=min(wait, 0.5), poll_interval=0.02))
+                attempt.enter_context(self._take_turn(timeout=min(wait, 0.5)))
                 try:
                     database = attempt.enter_context(self._connect())
                 except (duckdb.IOException, duckdb.ConnectionException) as error:
                     if isinstance(error, duckdb.IOException) and "lock" not in str(error).lower().split():
                         raise GproError(f"Cannot open {self.layout.database}: {first_line(error)}") from error
                 else:
-                    stack.enter_context(attempt.pop_all())
-                    return database
+                    held = attempt.pop_all()
+                    break
             waited = time.monotonic() - started
             if waited >= wait:
                 raise WorkspaceBusy(f"Another program keeps {self.layout.database} open. Close it and try again.")
@@ -105,6 +122,11 @@ class Store:
                 log.info("Waiting for another program to close %s.", self.layout.database)
                 announced = True
             time.sleep(0.1)
+        with held:
+            yield database
+
+    def _take_turn(self, timeout: float) -> AbstractContextManager[object]:
+        return lease(self._lease_file).acquire(timeout=timeout, poll_interval=0.02)
 
     def _connect(self) -> DuckDBPyConnection:
         if not self.layout.database.exists():
@@ -113,7 +135,7 @@ class Store:
             draft.unlink(missing_ok=True)
             duckdb.connect(draft, config=_CONFIG).close()
             draft.replace(self.layout.database)
-        return duckdb.connect(self.layout.database, config=_CONFIG)
+        return duckdb.connect(self.layout.database, config=_CONFIG).execute(_NO_PROGRESS_BAR)
 
     def rows(self, query: str, parameters: Parameters = ()) -> list[Row]:
         with self.open() as database:
@@ -174,6 +196,12 @@ class Store:
             finished.set()
             thread.join()
             drain()
+
+
+def connect_to_query(file: Path) -> DuckDBPyConnection:
+    """A connection that writes nothing, not even what a query too large for the memory would spill."""
+    database = duckdb.connect(file, read_only=True, config={"temp_directory": ""})
+    return database.execute(_NO_PROGRESS_BAR).execute(_NO_FILES)
 
 
 def fetch_rows(database: DuckDBPyConnection, query: str, parameters: Parameters = ()) -> list[Row]:
