@@ -57,7 +57,7 @@ def run_demo(workspace: Path | None, model: str, charts: int) -> None:
     results = evaluate(trained.checkpoint, workspace=root, loader=loader)
 
     print(f"\n{model} failed {labelled.run.failed} of {labelled.run.answered} questions:\n")
-    views.show_causes(labelled.causes)
+    views.show_causes(labelled.run.causes)
     score_views.show_evaluations(results)
     print(f"The report: {views.short_path(report(workspace=root))}")
     print("\nLook at the causes, then try your own questions:")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..core.causes import diagnosed
 from ..core.records import Cause
 from ..inference.prices import dollars_text
 from .terminal import print_table
@@ -35,7 +36,10 @@ def _show_agreement(agreement: "Agreement") -> None:
 
 
 def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
-    show_causes(result.causes)
+    show_causes(result.run.causes)
+    if result.causes != result.run.causes:
+        own = counted(result.causes) or "no label"
+        print(f"That counts other teachers' labels and your own too. {result.teacher} alone gave {own}.\n")
     for agreement in result.agreements:
         _show_agreement(agreement)
     if result.problems:
@@ -45,7 +49,7 @@ def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
         print(f"{result.remaining:,} of {result.run.failed:,} failures remain unlabelled. {why} the limit.")
     if result.workspace_spending:
         print(f"This workspace has spent {dollars_text(result.workspace_spending)}.")
-    if usable := sum(result.run.causes.get(cause, 0) for cause in (Cause.PERCEPTION, Cause.REASONING)):
+    if usable := diagnosed(result.run.causes):
         print("Next:", command(f"build-curriculum --size {min(30_000, usable * 5 // 4)}", workspace))
 
 

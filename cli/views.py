@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from ..core.causes import DIAGNOSES, diagnosed
 from ..core.records import Cause, Route
 from .terminal import print_table
 
@@ -77,9 +78,10 @@ def show_runs(runs: Sequence["RunSummary"]) -> None:
 
 
 def show_causes(causes: Mapping[str, int]) -> None:
-    total = max(sum(causes.values()), 1)
-    shown = [cause for cause in Cause if cause in causes or cause in (Cause.PERCEPTION, Cause.REASONING)]
-    rows = ([cause, f"{causes.get(cause, 0):,}", f"{causes.get(cause, 0) / total:.0%}"] for cause in shown)
+    total = diagnosed(causes)
+    shares = {cause: f"{causes.get(cause, 0) / total:.0%}" if total else "-" for cause in DIAGNOSES}
+    shown = [cause for cause in Cause if cause in causes or cause in DIAGNOSES]
+    rows = ([cause, f"{causes.get(cause, 0):,}", shares.get(cause, "left out")] for cause in shown)
     print_table(["Cause (model-labelled)", "Failures", "Share"], rows)
 
 

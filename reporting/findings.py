@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..attribution.agreement import wilson_interval
+from ..core.causes import diagnosed
 from ..core.errors import RowError
 from ..core.records import Cause, Question
 from ..data.images import decode_image
@@ -85,10 +86,7 @@ class Rate:
 
 def perception_rates(counts: dict[str, dict[str, int]]) -> list[Rate]:
     """Of each group's perception and reasoning failures, the perception ones. The smallest groups are merged."""
-    rates = [
-        Rate(name, causes.get(Cause.PERCEPTION, 0), causes.get(Cause.PERCEPTION, 0) + causes.get(Cause.REASONING, 0))
-        for name, causes in counts.items()
-    ]
+    rates = [Rate(name, causes.get(Cause.PERCEPTION, 0), diagnosed(causes)) for name, causes in counts.items()]
     rates = sorted((rate for rate in rates if rate.total), key=lambda rate: (-rate.total, rate.name))
     if len(rates) > MAX_GROUPS:
         rest = rates[MAX_GROUPS - 1 :]

@@ -1,5 +1,6 @@
 """`report`: one HTML file with no scripts and no links to anything outside it."""
 
+import os
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from ..attribution.agreement import agreements
+from ..core.causes import diagnosed
 from ..core.errors import GproError, UsageError
 from ..core.files import atomic_write
 from ..core.layout import Layout, PathLike
@@ -18,6 +20,7 @@ from ..evaluation.scores import Evaluation, read_evaluation
 from ..inference.prices import dollars_text
 from ..models.bases import public_name
 from ..store.database import Store
+from ..store.reading import store_to_read
 from ..store.runs import mined_run
 from ..store.summaries import summarise_runs, summarise_sources
 from ..training.trainer import TrainResult
@@ -41,18 +44,22 @@ FROM labels WHERE run_id = ? GROUP BY ALL ORDER BY labels DESC LIMIT 20
 
 def report(*, model: PathLike | None = None, out: PathLike | None = None, workspace: PathLike | None = None) -> Path:
     """Write the report on the latest mined model, or on `model`, and return its path."""
-    store = Store(Layout.at(workspace))
-    path = store.layout.root / "report.html" if out is None else Path(out).expanduser().resolve()
+    layout = Layout.at(workspace)
+    path = layout.root / "report.html" if out is None else Path(out).expanduser().resolve()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UsageError("Give --out a file name that ends in .html.")
-    content = _mining(store, model) | _training(store.layout) | _evaluations(store)
+    if path.parent.is_dir() and not os.access(path.parent, os.W_OK):
+        raise GproError(f"{path.parent} is read-only. Give --out a file in another folder.")
+    with store_to_read(layout) as store:
+        content = _mining(store, model) | _training(layout) | _evaluations(store)
     if not content["sources"] and not content["evaluations"]:
-        raise GproError(f"{store.layout.root} has nothing to report yet. Run `gpro-data mine` first.")
+        raise GproError(f"{layout.root} has nothing to report yet. Run `gpro-data mine` first.")
 
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.filters |= {
         "count": "{:,.0f}".format,
         "percent": lambda share, places=0: f"{share:.{places}%}",
+        "diagnosed": diagnosed,
         "dollars": dollars_text,
         "public": public_name,
         "leading": lambda routes: leading_route(routes).name.lower(),
