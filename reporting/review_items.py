@@ -37,10 +37,11 @@ ORDER BY page.place, sample_id
 """
 
 _OPINIONS = """
-SELECT sample_id, teacher, a.cause, subtype, a.evidence, wrong_passage, facts, solution, v.cause AS probe_cause
-FROM labels a LEFT JOIN verifications v USING (run_id, sample_id, teacher_key)
-WHERE run_id = $run_id AND list_contains($sample_ids, sample_id) AND teacher_key != 'person' AND a.cause IS NOT NULL
-ORDER BY a.cause = 'unclear', labelled_at DESC
+SELECT sample_id, teacher, cause, subtype, evidence, wrong_passage, facts, solution, probe_cause
+FROM attributions
+LEFT JOIN (SELECT run_id, sample_id, teacher_key, probe_cause FROM verified) USING (run_id, sample_id, teacher_key)
+WHERE run_id = $run_id AND list_contains($sample_ids, sample_id) AND teacher_key != 'person'
+ORDER BY cause = 'unclear', labelled_at DESC, teacher_key
 """
 
 
