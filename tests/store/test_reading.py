@@ -96,7 +96,8 @@ def test_a_read_only_workspace_can_be_looked_at(tmp_path, serve):
 
 @pytest.mark.parametrize(("seconds_ago", "held"), [(0, True), (3600, False)])
 def test_a_reader_waits_only_for_a_lease_with_a_recent_heartbeat(tmp_path, seconds_ago, held):
-    assert not is_leased(path := tmp_path / "workspace.lock")
+    path = tmp_path / "workspace.lock"
+    assert not is_leased(path)
     with lease(path).acquire():
         os.utime(path, (beat := path.stat().st_mtime - seconds_ago, beat))
         assert is_leased(path) == held
