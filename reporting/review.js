@@ -7,14 +7,18 @@
 
 const CAUSES = { p: "perception", r: "reasoning", n: "not_a_failure", b: "bad_question", u: "unclear" };
 const MOVES = { ArrowRight: 1, j: 1, ArrowLeft: -1, k: -1 };
-const FILTERS = ["source", "cause"];
+const FILTERS = ["source", "cause", "reviewed"];
 // Nobody reads a row sooner than this, so an earlier key was meant for the row before.
 const SETTLE_MS = 250;
 const SLOW_MS = 600;
 
-const token = new URLSearchParams(location.search).get("token") ?? "";
+const opened = new URLSearchParams(location.search);
+const token = opened.get("token") ?? "";
 const state = {
+  // A stretch of the rows that match, with `start` others before it. A row stays here when its label stops matching,
+  // so that the way back is the way that one came.
   items: [],
+  start: 0,
   index: 0,
   total: 0,
   // The AbortController of the action under way.
@@ -28,7 +32,7 @@ const spoken = (name) => name.replaceAll("_", " ");
 const address = (path, parameters = {}) => `${path}?${new URLSearchParams({ token, ...parameters })}`;
 const filters = () => Object.fromEntries(FILTERS.map((id) => [id, byId(id).value]));
 const current = () => state.items[state.index];
-const rowNumber = () => state.index + 1;
+const rowNumber = () => state.start + state.index + 1;
 const rowName = () => `row ${rowNumber()} (${current().id ?? current().sample_id})`;
 const isMine = (item) => item?.teacher === "person";
 
@@ -73,19 +77,50 @@ function load(parameters, signal) {
   return request(address("items", { ...filters(), ...parameters }), { signal }, "The rows could not be loaded.");
 }
 
-async function restart(signal) {
-  Object.assign(state, { items: [], index: 0, total: 0 });
+function offerSources(names) {
+  const offered = Array.from(byId("source").options, (option) => option.value);
+  byId("source").append(...names.filter((name) => !offered.includes(name)).map((name) => new Option(name, name)));
+}
+
+function showPage({ items, start, total, model, sources }) {
+  Object.assign(state, { items, start, total, index: 0 });
+  say("model", model);
+  offerSources(sources);
   showRow();
-  const page = await load({}, signal);
-  Object.assign(state, { items: page.items, total: page.total });
-  say("model", page.model);
-  if (byId("source").length === 1) byId("source").append(...page.sources.map((name) => new Option(name, name)));
+}
+
+async function restart(signal, row = "") {
+  Object.assign(state, { items: [], start: 0, index: 0, total: 0 });
+  showRow();
+  const page = await load({ row }, signal);
+  showPage(page);
+  if (row && current() && !page.found) return "The row in the address no longer matches these filters. This is another.";
+}
+
+// Digits are a row's number, so an id made of digits is given as "id 17".
+async function jump(text, signal) {
+  const number = /^\d+$/.test(text) ? Number(text) : null;
+  if (number === null) {
+    const row = text.replace(/^id\s+/, "");
+    const page = await load({ row }, signal);
+    return page.found ? showPage(page) : `No failure with the id ${row} matches these filters.`;
+  }
+  if (number < 1 || number > state.total) return `There is no row ${text}. For a row with that id, type "id ${text}".`;
+  if (!state.items[number - state.start - 1]) return showPage(await load({ number }, signal));
+  state.index = number - state.start - 1;
   showRow();
 }
 
 async function move(step, signal) {
-  if (step > 0 && !state.items[state.index + 1]) {
-    state.items.push(...(await load({ after: current().sample_id }, signal)).items);
+  if (!state.items[state.index + step]) {
+    const { items, start, total } = await load({ [step > 0 ? "after" : "before"]: current().sample_id }, signal);
+    if (step > 0) {
+      state.total = state.start + state.items.length + total - start;
+      state.items.push(...items);
+    } else {
+      state.total += start + items.length - state.start;
+      Object.assign(state, { items: [...items, ...state.items], start, index: items.length });
+    }
   }
   if (!state.items[state.index + step]) return `This is the ${step > 0 ? "last" : "first"} row.`;
   state.index += step;
@@ -114,6 +149,12 @@ async function labelAndMoveOn(cause, signal) {
 async function returnToLabelled(signal) {
   await move(-1, signal);
   return `This is ${rowName()}, which you labelled. Press x again to take that label back.`;
+}
+
+// With the focus on the row, Space and Page Down scroll it.
+function leaveControl(control) {
+  control.blur();
+  byId("item").focus({ preventScroll: true });
 }
 
 function onMove(step) {
@@ -169,7 +210,22 @@ function showControls() {
 async function showImage(item, number, figure) {
   const image = element("img", { src: address("image", { sample_id: item.sample_id, number }), alt: `Image ${number + 1}` });
   figure.append(image);
-  await image.decode().catch(() => {});
+  try {
+    await image.decode();
+  } catch {
+    if (!image.isConnected) return;
+    // An <img> does not pass on what the server said, so it is asked again.
+    const reason = await fetch(image.src).then(
+      (response) => (response.ok ? "the browser could not read it" : response.text()),
+      () => '"gpro-data review" did not answer',
+    );
+    figure.replaceChildren(element("p", { className: "missing text" }, `${image.alt} cannot be shown (${reason}).`));
+  }
+}
+
+function keepInAddress() {
+  const kept = Object.entries({ ...filters(), row: current()?.sample_id }).filter(([, value]) => value);
+  history.replaceState(null, "", address("", Object.fromEntries(kept)));
 }
 
 let showings = 0;
@@ -178,6 +234,7 @@ async function showRow() {
   Object.assign(byId("item"), { hidden: !item, ariaBusy: true, scrollTop: 0 });
   showControls();
   if (!item) return;
+  if (document.activeElement === document.body) byId("item").focus({ preventScroll: true });
 
   const figures = Array.from({ length: item.images }, () => element("figure", {}));
   byId("images").replaceChildren(...(figures.length ? figures : ["This question has no image."]));
@@ -192,7 +249,9 @@ async function showRow() {
 
   await Promise.all(figures.map((figure, number) => showImage(item, number, figure)));
   await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
-  if (showing === showings) byId("item").ariaBusy = false;
+  if (showing !== showings) return;
+  byId("item").ariaBusy = false;
+  keepInAddress(); // Not sooner: browsers limit how often it may change, and a held arrow key would pass that.
 }
 
 for (const [key, cause] of Object.entries(CAUSES)) {
@@ -201,13 +260,25 @@ for (const [key, cause] of Object.entries(CAUSES)) {
   byId("cause").lastElementChild.before(new Option(spoken(cause), cause));
 }
 // A list keeps the focus after a change, since the rest of a typed name would otherwise be taken for labels.
-for (const id of FILTERS) byId(id).onchange = () => perform(restart);
+for (const id of FILTERS) {
+  byId(id).onchange = () => {
+    perform(restart);
+    keepInAddress();
+  };
+}
+byId("jump").onkeydown = ({ key, target }) => {
+  const text = target.value.trim();
+  if (key !== "Enter" || !text) return;
+  target.value = "";
+  leaveControl(target);
+  perform((signal) => jump(text, signal));
+};
 byId("previous").onclick = () => onMove(-1);
 byId("next").onclick = () => onMove(1);
 byId("buttons").onclick = ({ target, detail: clicks }) => {
   const button = target.closest("button");
   if (!button) return;
-  if (clicks) button.blur(); // Or Space, meant to scroll, would press it again.
+  if (clicks) leaveControl(button); // Or Space, meant to scroll, would press it again.
   if (clicks > 1) return;
   if (button.value) onLabel(button.value);
   else onTakeBack();
@@ -216,12 +287,19 @@ document.onkeydown = (event) => {
   const { key, target } = event;
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (target.matches("select, input")) {
-    if (key === "Escape") target.blur();
+    if (key === "Escape") leaveControl(target);
   } else if (Object.hasOwn(MOVES, key)) onMove(MOVES[key]);
   else if (event.repeat) {
     // A held key would label row after row, as would a held Enter on a button.
     if (key === "Enter") event.preventDefault();
   } else if (Object.hasOwn(CAUSES, key)) onLabel(CAUSES[key]);
   else if (key === "x") onTakeBack();
+  else if (key === "g") {
+    event.preventDefault();
+    byId("jump").focus();
+  }
 };
-perform(restart);
+
+offerSources([opened.get("source") ?? ""]);
+for (const id of FILTERS) byId(id).value = opened.get(id) ?? "";
+perform((signal) => restart(signal, opened.get("row") ?? ""));

@@ -87,8 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
         items = self.server.items
         match self.command, path:
             case "GET", "/items":
-                page = items.page(query.get("source", ""), query.get("cause", ""), query.get("after", ""))
-                return "application/json", json.dumps(page).encode()
+                return "application/json", json.dumps(items.page(query)).encode()
             case "GET", "/image":
                 return items.image(query["sample_id"], int(query["number"]))
             case "POST", "/label" if 0 < (length := int(self.headers.get("Content-Length", 0))) <= _MAX_BODY_BYTES:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cachetools import LRUCache
+from duckdb import DuckDBPyConnection
 
 from ..attribution.failures import PERSON, Label
 from ..core.records import Cause, Question
@@ -13,23 +14,37 @@ from ..store.runs import Run
 from ..store.sources import QuestionMaker
 
 PAGE_ROWS = 50
+_FILTERS = ("source", "cause", "reviewed")
 
 _MATCHING = """
 SELECT sample_id, run_id, input_id, place, pass_rate, cause, teacher
 FROM results LEFT JOIN (SELECT run_id, sample_id, cause, teacher FROM causes) USING (run_id, sample_id)
 WHERE run_id = $run_id AND result = 'failed' AND $source IN ('', source)
     AND $cause IN ('', coalesce(cause, 'unlabelled'))
+    AND $reviewed IN ('', if(teacher = 'person', 'yes', 'no'))
 """
 
-# Pages follow a row, not a count: relabelling takes rows out of a filter, which would shift every offset.
+# By its sample id or the user's own. Sources may share an id, so a row that matches the filters is preferred.
+_FIND = f"""
+SELECT sample_id FROM samples SEMI JOIN (FROM results WHERE run_id = $run_id AND result = 'failed') USING (sample_id)
+WHERE $name IN (sample_id, id) ORDER BY sample_id NOT IN (SELECT sample_id FROM ({_MATCHING})), place LIMIT 1
+"""
+
+_COUNTS = f"""
+SELECT
+    count(*) AS total, count(*) FILTER (sample_id = $anchor) AS found,
+    count(*) FILTER (
+        (place, sample_id) < (SELECT (place, sample_id) FROM sample_index WHERE sample_id = $anchor) AND $anchor != ''
+    ) AS earlier
+FROM ({_MATCHING})
+"""
+
 _PAGE = f"""
 SELECT
     sample_id, source, id, question, choices, answer, also_accepted, images, response, reasoning, pass_rate, cause,
     teacher
 FROM (
-    FROM ({_MATCHING})
-    WHERE $after = '' OR (place, sample_id) > (SELECT (place, sample_id) FROM sample_index WHERE sample_id = $after)
-    ORDER BY place, sample_id LIMIT $rows
+    FROM ({_MATCHING}) ORDER BY place, sample_id LIMIT $rows OFFSET $start
 ) page
 JOIN (FROM responses WHERE rollout = 0) USING (run_id, input_id)
 JOIN samples USING (sample_id)
@@ -45,17 +60,35 @@ ORDER BY cause = 'unclear', labelled_at DESC, teacher_key
 """
 
 
+def _find(database: DuckDBPyConnection, filters: dict[str, str], name: str | None) -> str:
+    """Its sample id, or nothing if no failure has that name."""
+    rows = fetch_rows(database, _FIND, filters | {"name": name}) if name else []
+    return rows[0]["sample_id"] if rows else ""
+
+
 class ReviewItems:
     def __init__(self, store: Store, run: Run) -> None:
         self._store, self._run = store, run
         self._shown: LRUCache[str, Question] = LRUCache(100_000)
 
-    def page(self, source: str, cause: str, after: str) -> dict[str, Any]:
+    def page(self, request: Mapping[str, str]) -> dict[str, Any]:
+        """Rows that match `source`, `cause` and `reviewed`, from a `row` or `number` on, or `after` or `before` a row.
+
+        Paging follows a row, not a count: relabelling takes rows out of a filter, which would shift every offset.
+        """
         make_question = QuestionMaker(self._store)
-        filters = {"run_id": self._run.run_id, "source": source, "cause": cause}
+        filters = {"run_id": self._run.run_id} | {name: request.get(name, "") for name in _FILTERS}
         with self._store.open() as database:
-            rows = fetch_rows(database, _PAGE, filters | {"after": after, "rows": PAGE_ROWS})
-            total = fetch_rows(database, f"SELECT count(*) AS n FROM ({_MATCHING})", filters)[0]["n"]
+            anchor = request.get("after") or request.get("before") or _find(database, filters, request.get("row"))
+            total, found, earlier = fetch_rows(database, _COUNTS, filters | {"anchor": anchor})[0].values()
+            if "after" in request:
+                start, count = earlier + found, PAGE_ROWS
+            elif "before" in request:
+                start, count = max(0, earlier - PAGE_ROWS), min(earlier, PAGE_ROWS)
+            else:
+                wanted = earlier if anchor else int(request.get("number", 1)) - 1
+                start, count = max(0, min(wanted, total - 1)), PAGE_ROWS
+            rows = fetch_rows(database, _PAGE, filters | {"start": start, "rows": count})
             sources = database.execute("SELECT source FROM sources ORDER BY added_at").fetchall()
             ids = [row["sample_id"] for row in rows]
             opinions = fetch_rows(database, _OPINIONS, {"run_id": self._run.run_id, "sample_ids": ids}) if ids else []
@@ -63,7 +96,14 @@ class ReviewItems:
             self._shown[row["sample_id"]] = make_question(row)
             row["images"] = len(row["images"])
             row["opinions"] = [opinion for opinion in opinions if opinion["sample_id"] == row["sample_id"]]
-        return {"model": self._run.model, "sources": [name for (name,) in sources], "total": total, "items": rows}
+        return {
+            "model": self._run.model,
+            "sources": [name for (name,) in sources],
+            "total": total,
+            "start": start,
+            "found": bool(found),
+            "items": rows,
+        }
 
     def image(self, sample_id: str, number: int) -> tuple[str, bytes]:
         """The pixels that the student saw."""

@@ -211,3 +211,50 @@ def test_the_page_says_what_was_saved_when_the_workspace_is_busy_or_a_request_fa
         page.keyboard.type("nnjx")
     arrive(page, "4 of 8")
     assert query(PERSONS) == [("bad_question",)]
+
+
+def test_pages_follow_a_row_while_labels_take_rows_out_of_the_filter(server):
+    def ids(**request):
+        return [item["id"] for item in rows_of(server, **request)]
+
+    rows = [rows_of(server, number=number)[0] for number in range(1, 9)]
+    names = [row["id"] for row in rows]
+    assert sorted(names) == [f"q{number}" for number in range(8)] and ids(row=names[6]) == names[6:]
+    for row in rows[1:3]:
+        label(server, row, "unclear")
+    assert ids(reviewed="yes") == names[1:3]
+    assert ids(reviewed="no", after=rows[2]["sample_id"]) == ids(reviewed="no", row=names[1]) == names[3:6]
+    assert ids(reviewed="no", before=rows[4]["sample_id"]) == [names[0], names[3]]
+    assert ids(before=rows[0]["sample_id"]) == ids(after=rows[7]["sample_id"]) == []
+
+
+def test_the_address_keeps_the_place_and_an_image_stays_in_view_or_says_why_not(page, server, tmp_path):
+    arrive(page, "1 of 8")
+    press(page, "u", "2 of 8")
+    page.select_option("#reviewed", label="not yet reviewed")
+    page.keyboard.press("Escape")
+    arrive(page, "1 of 7")
+    page.keyboard.type("g6")
+    press(page, "Enter", "6 of 7")
+    origin = page.inner_text("#origin")
+    page.reload()
+    arrive(page, "6 of 7")
+    assert (page.inner_text("#origin"), page.input_value("#reviewed")) == (origin, "no")
+    press(page, "k", "5 of 7")
+
+    page.evaluate("document.getElementById('response').append('a long response\\n'.repeat(200))")
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 720})
+        page.locator("#opinions").scroll_into_view_if_needed()
+        expect(page.locator("#question")).not_to_be_in_viewport()
+        expect(page.locator("#images img")).to_be_in_viewport(ratio=1)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+
+    name = rows_of(server, reviewed="no")[1]["id"]
+    (tmp_path / "images" / f"{name[1:]}.png").unlink()
+    page.fill("#jump", name)
+    press(page, "Enter", "2 of 7")
+    expect(page.locator("#images")).to_contain_text(f"{name[1:]}.png: No such file")
+    page.fill("#jump", "absent")
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_have_text("No failure with the id absent matches these filters.")
