@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .curation.curriculum import build_curriculum as build_curriculum
     from .curation.download import download as download
     from .curation.ingest import ingest as ingest
+    from .curation.ingest import remove_source as remove_source
     from .curation.mining import mine as mine
     from .data.charts import write_charts as write_charts
     from .evaluation.evaluate import evaluate as evaluate
@@ -38,6 +39,7 @@ _MODULES = {
     "ingest": "curation.ingest",
     "load": "models.assistant",
     "mine": "curation.mining",
+    "remove_source": "curation.ingest",
     "report": "reporting.report",
     "sql": "reporting.queries",
     "status": "reporting.status",

@@ -63,6 +63,19 @@ def ingest(
 
 
 @app.command()
+def remove_source(
+    name: Annotated[str, typer.Argument(help="The source's name, as `status` lists it.")], workspace: Workspace = None
+) -> None:
+    """Take a source's rows out of the workspace. Its files, responses and labels are kept."""
+    from ..curation.ingest import remove_source
+    from . import views
+
+    if sources := remove_source(name, workspace=workspace):
+        views.show_sources(sources)
+    print("Removed. Its responses and labels are kept, and come back if you ingest its rows again.")
+
+
+@app.command()
 def mine(
     model: Annotated[
         str,

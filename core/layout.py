@@ -8,6 +8,7 @@ from typing import Self
 
 from .errors import UsageError
 from .files import atomic_write
+from .hashing import content_key
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -57,6 +58,10 @@ class Layout:
     @property
     def embedded_images(self) -> Path:
         return self.root / "images"
+
+    def image_alarm(self, source: str) -> Path:
+        """While this file exists, the source's images are not trusted, and the next ingest checks every one."""
+        return self.root / f"images-{content_key(source)[:12]}.changed"
 
     @property
     def teachers_file(self) -> Path:

@@ -4,20 +4,23 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
 import polars as pl
 import pyarrow as pa
 
-from ..core.errors import GproError, UsageError
+from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
+from ..core.model_places import note_place
 from ..core.records import Kind
 from ..data.benchmarks import Benchmark
 from ..data.curriculum_folder import Decontamination, Manifest, Order, TargetStyle
 from ..data.published import PUBLICATIONS
 from ..inference.regrading import regrade
+from ..models.bases import public_name
 from ..store.database import Store, fetch_rows
 from ..store.runs import Run, mined_run
 from ..store.sources import QuestionMaker, SourceRecord, read_sources
@@ -104,6 +107,28 @@ def build_curriculum(
         raise UsageError(f"--targets is one of {', '.join(get_args(TargetStyle))}.")
     store = Store(Layout.at(workspace))
     run = mined_run(store, model)
+    build = partial(_build, store, run, size, teacher, seed, order, targets, formats, out)
+    try:
+        return build()
+    except RowError as error:  # That raised its source's alarm, so the next attempt mends it first.
+        log.info("An image has changed or gone, so its source is read again (%s).", error.reason)
+    try:
+        return build()
+    except RowError as error:
+        raise GproError(f"An image cannot be read, so no curriculum was written ({error})") from error
+
+
+def _build(
+    store: Store,
+    run: Run,
+    size: int,
+    teacher: str | None,
+    seed: int,
+    order: Order,
+    targets: TargetStyle,
+    formats: Sequence[str],
+    out: PathLike | None,
+) -> CurriculumResult:
     mend_sources(store)
     regrade(store)
     adopt_earlier_sides(store)
@@ -124,7 +149,9 @@ def build_curriculum(
     by_id = _entries(store, run, chosen.to_arrow(), targets)
     splits = {split: [by_id[sample_id] for sample_id in each] for split, each in ids.items() if each}
     used = {entry.source for entry in by_id.values()}
-    sources = {name: record for name, record in sorted(read_sources(store).items()) if name in used}
+    sources = {
+        public_name(name): record for name, record in sorted(read_sources(store).items()) if public_name(name) in used
+    }
     manifest = _manifest(run, selection, splits, sources, seed, order, targets, formats)
     for note in manifest.notes:
         log.warning(note)
@@ -132,6 +159,7 @@ def build_curriculum(
     folder = (
         shelf.folder / "-".join([str(size), manifest.id, *formats]) if out is None else Path(out).expanduser().resolve()
     )
+    note_place(store.layout.root, manifest.model_key, run.location)
     write_curriculum(folder, manifest, splits)
     shelf.set_latest(folder)
     return CurriculumResult(folder, manifest)
@@ -155,7 +183,8 @@ def _manifest(
     rows = {split: [entry.columns() for entry in each] for split, each in splits.items()}
     return Manifest(
         id=content_key(run.identity, run.ask.model_dump(), order, rows)[:12],
-        model=run.location,
+        model=public_name(run.location),
+        model_key=content_key(run.identity) if Path(run.location).is_absolute() else "",
         ask=run.ask,
         prompt_hash=content_key(run.ask.prompt)[:12],
         seed=seed,
@@ -212,11 +241,11 @@ def _entries(store: Store, run: Run, chosen: pa.Table, style: TargetStyle) -> di
         )
         entries[row["sample_id"]] = Entry(
             question,
-            row["source"],
+            public_name(row["source"]),
             row["category"],
             kind,
             row["pass_rate"],
-            row["teacher"],
+            row["teacher"] and public_name(row["teacher"]),
             row["teacher_key"],
             [image["phash"] for image in row["images"]],
             restyle(targets, style, question, run.ask.prompt),

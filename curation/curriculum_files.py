@@ -1,8 +1,7 @@
 """Writing a curriculum folder."""
 
 import math
-import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -11,24 +10,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..core.errors import GproError, RowError
-from ..core.files import atomic_write
+from ..core.errors import GproError
+from ..core.files import atomic_remove, atomic_write
 from ..core.iterables import batched
 from ..core.progress import Progress
 from ..core.records import Kind, Question
+from ..core.settings import AskSettings
 from ..data.curriculum_folder import CARD_FILE, MANIFEST_FILE, ROWS_PER_GROUP, SCHEMA, Manifest, read_manifest
+from ..data.images import image_to_share
 from ..models.bases import public_name
 from ..prompts.templates import render
-from .exports import DECODED_IMAGES, EXPORTS, Row
+from .exports import DECODED_IMAGES, EXPORTS, Export, Row, most_prompt_tokens
+from .reward_file import reward_file
 from .targets import Target
 
 ROWS_PER_SHARD = 4096
-# The two constants tell EasyR1 how to call it.
-_REWARD_FILE = """from gpro_data.curation.export_rewards import {} as compute_score
-
-REWARD_NAME = "gpro-data"
-REWARD_TYPE = "batch"
-"""
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,7 @@ class Entry:
         }
 
     def row(self) -> Row:
-        return self.columns() | {"images": [{"bytes": picture.read()} for picture in self.question.pictures]}
+        return self.columns() | {"images": [{"bytes": image_to_share(picture)} for picture in self.question.pictures]}
 
 
 def shard_names(split: str, rows: int) -> list[str]:
@@ -70,7 +66,8 @@ def shard_names(split: str, rows: int) -> list[str]:
 
 
 def export_names(format: str, splits: Iterable[str]) -> list[str]:
-    return [f"exports/{format}/{name}" for name in (*(f"{split}.parquet" for split in splits), "reward.py")]
+    names = [*(f"{split}.parquet" for split in splits), "reward.py", *(["README.md"] if EXPORTS[format].usage else [])]
+    return [f"exports/{format}/{name}" for name in names]
 
 
 def write_curriculum(folder: Path, manifest: Manifest, splits: Mapping[str, Sequence[Entry]]) -> None:
@@ -81,20 +78,34 @@ def write_curriculum(folder: Path, manifest: Manifest, splits: Mapping[str, Sequ
         for split, entries in splits.items():
             for name, shard in zip(manifest.files[split], batched(entries, ROWS_PER_SHARD), strict=True):
                 _write_rows(draft / name, SCHEMA.with_metadata(DECODED_IMAGES), map(Entry.row, shard), progress)
-        for format, (*names, reward_file) in manifest.exports.items():
-            export = EXPORTS[format]
-            for name, (split, entries) in zip(names, splits.items(), strict=True):
-                rows = (
-                    export.row(entry.question, manifest.ask, entry.columns() | {"split": split, "index": index})
-                    for index, entry in enumerate(entries)
-                )
-                _write_rows(draft / name, export.schema, rows, progress)
-            (draft / reward_file).write_text(_REWARD_FILE.format(export.reward), encoding="utf-8")
+        for format in manifest.exports:
+            _write_export(draft / "exports" / format, EXPORTS[format], manifest.ask, splits, progress)
         (draft / CARD_FILE).write_bytes(_card(manifest))
         (draft / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
         if folder.exists():
             _check_replaceable(folder)
-            shutil.rmtree(folder)
+            atomic_remove(folder)
+
+
+def _write_export(
+    folder: Path, export: Export, ask: AskSettings, splits: Mapping[str, Sequence[Entry]], progress: Progress
+) -> None:
+    longest = 0
+
+    def rows(split: str) -> Iterator[Row]:
+        nonlocal longest
+        for index, entry in enumerate(splits[split]):
+            row = export.row(entry.question, ask, entry.columns() | {"split": split, "index": index})
+            longest = max(longest, most_prompt_tokens(entry.question, ask, row["images"]))
+            yield row
+
+    for split in splits:
+        _write_rows(folder / f"{split}.parquet", export.schema, rows(split), progress)
+    (folder / "reward.py").write_bytes(reward_file(export.reward).encode())
+    if export.usage:
+        validation = "validation" if "validation" in splits else "train"  # Both trainers insist on a file.
+        usage = export.usage.format(validation=validation, prompt=longest, response=ask.max_new_tokens)
+        (folder / "README.md").write_bytes(usage.encode())
 
 
 def _card(manifest: Manifest) -> bytes:
@@ -104,16 +115,10 @@ def _card(manifest: Manifest) -> bytes:
 
 def _write_rows(path: Path, schema: pa.Schema, rows: Iterable[Row], progress: Progress) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-            for group in batched(rows, ROWS_PER_GROUP):
-                writer.write_table(pa.Table.from_pylist(group, schema))
-                progress.advance(len(group))
-    except RowError as error:
-        raise GproError(
-            f"An image cannot be read. Run `gpro-data ingest --data` with the data's present place, then build "
-            f"again ({error})"
-        ) from error
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        for group in batched(rows, ROWS_PER_GROUP):
+            writer.write_table(pa.Table.from_pylist(group, schema))
+            progress.advance(len(group))
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -3,15 +3,18 @@
 Each export is a Parquet file a split, with the images as the student saw them.
 """
 
+import io
 import json
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from string import ascii_uppercase
 from typing import Any
 
 import pyarrow as pa
+from PIL import Image
 
 from ..core.records import Message, Picture, Question
 from ..core.settings import AskSettings
@@ -29,7 +32,47 @@ _FOR_GRADING = [("question", pa.string()), ("choices", _TEXTS), ("also_accepted"
 DECODED_IMAGES = {
     "huggingface": json.dumps({"info": {"features": {"images": {"_type": "List", "feature": {"_type": "Image"}}}}})
 }
-_MEDIA_TAG = re.compile(r"<(image|video)>")
+_MEDIA_TAG = re.compile(r"<(image|video|audio)>")
+_TOKEN_SIDE = 28  # Qwen2.5-VL's, in pixels. Qwen3-VL needs fewer tokens for an image.
+_TEMPLATE_TOKENS = 256  # For the chat template, and an instruction that the trainer adds.
+
+_VERL_USAGE = """# Training with verl
+
+Set `EXPORT` to this folder's full path, and add these settings to `python -m verl.trainer.main_ppo`:
+
+```sh
+data.train_files="$EXPORT/train.parquet" \\
+data.val_files="$EXPORT/{validation}.parquet" \\
+data.max_prompt_length={prompt} \\
+data.max_response_length={response} \\
+reward.custom_reward_function.path="$EXPORT/reward.py" \\
+reward.custom_reward_function.name=compute_score
+```
+
+verl's own prompt limit of 512 tokens is too short for most images.
+This one fits every row with Qwen2.5-VL or Qwen3-VL.
+Older versions of verl have `custom_reward_function` without `reward.` before it.
+`reward.py` needs only Python 3.11 or later.
+"""
+_EASYR1_USAGE = """# Training with EasyR1
+
+Set `EXPORT` to this folder's full path, which must hold no `@`, and add these settings to
+`python -m verl.trainer.main`:
+
+```sh
+data.train_files="$EXPORT/train.parquet" \\
+data.val_files="$EXPORT/{validation}.parquet" \\
+data.prompt_key=problem \\
+data.answer_key=answer \\
+data.image_key=images \\
+data.max_prompt_length={prompt} \\
+data.max_response_length={response} \\
+worker.reward.reward_function="$EXPORT/reward.py:compute_score"
+```
+
+The prompt limit fits every row with Qwen2.5-VL or Qwen3-VL, unless `data.min_pixels` enlarges the images.
+`reward.py` needs only Python 3.11 or later.
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +82,16 @@ class Export:
     schema: pa.Schema
     row: Callable[[Question, AskSettings, Row], Row]
     reward: str  # The function of `export_rewards.py` that grades it.
+    usage: str = ""  # Its README.md, with places for the validation split and the token limits.
+
+
+def most_prompt_tokens(question: Question, ask: AskSettings, images: Sequence[Row]) -> int:
+    """An upper bound that needs no tokenizer, since no token is shorter than a byte."""
+    tokens = _TEMPLATE_TOKENS + len(student_message(ask.prompt, question).text.encode())
+    for image in images:
+        with Image.open(io.BytesIO(image["bytes"])) as header:
+            tokens += 2 + math.prod(math.ceil(side / _TOKEN_SIDE) for side in header.size)
+    return tokens
 
 
 def _text(message: Message, marker: Callable[[], str]) -> str:
@@ -117,8 +170,12 @@ EXPORTS = {
         ),
         _verl_row,
         "verl_reward",
+        _VERL_USAGE,
     ),
     "easyr1": Export(
-        pa.schema([("problem", pa.string()), ("answer", pa.string()), ("images", _FILES)]), _easyr1_row, "easyr1_reward"
+        pa.schema([("problem", pa.string()), ("answer", pa.string()), ("images", _FILES)]),
+        _easyr1_row,
+        "easyr1_reward",
+        _EASYR1_USAGE,
     ),
 }

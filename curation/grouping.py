@@ -44,7 +44,7 @@ def find_copies(store: Store, folders: Mapping[str, Path]) -> Copies | None:
 
     def load(place: int) -> Image.Image | None:
         for file in files.get(digests[place], ()):
-            with suppress(RowError):
+            with suppress(RowError, MemoryError):
                 picture = picture_of(file, folders[file["source"]], store.layout.embedded_images)
                 return decode_image(picture.read()).convert("L")
         return None

@@ -15,6 +15,7 @@ from ..core.iterables import batched
 from ..core.progress import Progress
 from ..core.records import input_id_of, sample_id_of
 from ..data.image_files import ImageRecord
+from ..data.images import OUT_OF_MEMORY
 from ..data.inspection import Finding, ImageInspector
 from ..data.rows import DataRow, checked
 from ..data.sources import Source
@@ -30,8 +31,9 @@ def stage_source(store: Store, name: str, source: Source, folder: Path) -> None:
     """Write one file a table of STAGED_TABLES into `folder`, or stop if most rows cannot be used."""
     with store.open() as database:
         schemas = {table: database.sql(f"FROM {table} LIMIT 0").to_arrow_table().schema for table in STAGED_TABLES}
+    trusted = not store.layout.image_alarm(name).exists()
     earlier = {
-        row["name"]: (row["stamp"], ImageRecord(*(row[field] for field in ImageRecord._fields)))
+        row["name"]: (row["stamp"] if trusted else "", ImageRecord(*(row[field] for field in ImageRecord._fields)))
         for row in store.snapshot("FROM image_files WHERE source = ?", [name]).rows
     }
     inspector = ImageInspector(source, earlier, store.layout.embedded_images)
@@ -52,6 +54,8 @@ def stage_source(store: Store, name: str, source: Source, folder: Path) -> None:
                     tally.add(position, values)
                 progress.advance(len(batch))
         tally.check(name)
+        if tally.reasons[OUT_OF_MEMORY]:  # No file has this stamp, so the next ingest tries those rows again.
+            source.watched["."] = OUT_OF_MEMORY
         for item in inspector.found.items():
             files["image_files"].add(_image_row(name, *item))
         for path, stamp in source.watched.items():
@@ -109,22 +113,22 @@ def _sample_row(row: DataRow, images: Sequence[ImageRecord]) -> Row:
 class _Tally:
     def __init__(self) -> None:
         self._read = 0
-        self._reasons: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
     def add(self, position: int, values: Row) -> None:
         self._read += 1
         if reason := values.get("reason"):
-            self._reasons[reason] += 1
+            self.reasons[reason] += 1
             self._examples.setdefault(reason, " ".join(f"at position {position}: {values['detail']}".split()))
 
     def check(self, name: str) -> None:
         if self._read == 0:
             raise GproError(f"{name} has no rows. Check --data.")
-        if 2 * self._reasons.total() > self._read:
-            counts = self._reasons.most_common(3)
+        if 2 * self.reasons.total() > self._read:
+            counts = self.reasons.most_common(3)
             raise GproError(
-                f"{self._reasons.total():,} of {self._read:,} rows of {name} cannot be used, so none were taken. "
+                f"{self.reasons.total():,} of {self._read:,} rows of {name} cannot be used, so none were taken. "
                 f"Fix the file or --column: {', '.join(f'{reason} ({count:,})' for reason, count in counts)}; "
                 f"first {self._examples[counts[0][0]].rstrip(':')}"
             )

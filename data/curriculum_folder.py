@@ -13,10 +13,12 @@ import pyarrow.parquet as pq
 
 from ..core.errors import GproError, first_line
 from ..core.formats import read_description
+from ..core.layout import Layout
+from ..core.model_places import noted_places
 from ..core.records import Kind, Picture, Question
 from ..core.settings import AskSettings, StrictModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 CARD_FILE = "README.md"
 # Small groups let the trainer fetch one row's images without reading many others.
@@ -54,7 +56,8 @@ class Decontamination(StrictModel):
 class Manifest(StrictModel):
     format_version: int = FORMAT_VERSION
     id: str
-    model: str
+    model: str  # A hub id, or a folder's name. Format 1 has the folder's path.
+    model_key: str = ""  # For a folder, what its place is noted under.
     ask: AskSettings
     seed: int
     order: Order = "shuffled"
@@ -85,10 +88,19 @@ class Lesson:
     phashes: tuple[str, ...] = ()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, layout: Layout | None = None) -> Manifest:
+    """If the mined model is a folder that this machine or workspace knows, `model` is its path."""
     if not (folder / MANIFEST_FILE).is_file():
         raise GproError(f"{folder} is not a curriculum. Make one with `gpro-data build-curriculum`.")
-    return read_description(folder / MANIFEST_FILE, Manifest, FORMAT_VERSION)
+    manifest = read_description(folder / MANIFEST_FILE, Manifest, FORMAT_VERSION)
+    if not manifest.model_key:
+        return manifest
+    workspaces = [Layout(folder.parent.parent), *([layout] if layout else [])]
+    places = [place for each in workspaces for place in noted_places(each.root, manifest.model_key)]
+    # A checkpoint moves with its workspace.
+    moved = [str(each.checkpoints.folder / Path(place).name) for each in workspaces for place in places]
+    found = next((place for place in (*places, *moved) if Path(place).is_dir()), places[0] if places else None)
+    return manifest.model_copy(update={"model": found or manifest.model})
 
 
 def read_lessons(folder: Path, files: Sequence[str]) -> list[Lesson]:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -58,14 +59,23 @@ def read_stretch(folder: Path, stretch: Stretch) -> bytes:
     return content
 
 
-def _read_unchanged(folder: Path, stretch: Stretch, crc32: int) -> bytes:
-    content = read_stretch(folder, stretch)
-    if zlib.crc32(content) != crc32:
-        raise RowError("changed image", f"{stretch.path} differs from when it was read; run `gpro-data ingest`")
+def _read_unchanged(folder: Path, stretch: Stretch, crc32: int, alarm: Path | None) -> bytes:
+    try:
+        content = read_stretch(folder, stretch)
+        if zlib.crc32(content) != crc32:
+            raise RowError("changed image", f"{stretch.path} differs from when it was read")
+    except RowError as error:
+        if alarm:
+            with suppress(OSError):  # The workspace may be read-only.
+                alarm.touch()
+        raise RowError(error.reason, f"{error.detail}; run `gpro-data ingest`") from error
     return content
 
 
-def picture_of(record: Mapping[str, Any], source_folder: Path, workspace_images: Path) -> Picture:
+def picture_of(
+    record: Mapping[str, Any], source_folder: Path, workspace_images: Path, alarm: Path | None = None
+) -> Picture:
+    """The file `alarm` is made if the image turns out to have changed or gone."""
     folder = workspace_images if record["storage"] == Storage.WORKSPACE else source_folder
     stretch = Stretch(record["storage"], record["path"], record["start"], record["size"])
-    return Picture(record["digest"], partial(_read_unchanged, folder, stretch, record["crc32"]))
+    return Picture(record["digest"], partial(_read_unchanged, folder, stretch, record["crc32"], alarm))

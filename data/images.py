@@ -4,34 +4,62 @@ import hashlib
 import io
 import math
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..core.errors import RowError, first_line
 from ..core.records import Picture
 from ..core.settings import ImageFit
+from .image_metadata import only_pixels
 
 MAX_PIXELS = 64_000_000
 # Formats whose Pillow plugins start no other program (EPS would run Ghostscript).
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_PLAIN_PNG_CHUNKS = {b"IHDR", b"IDAT", b"IEND", b"pHYs"}
+OUT_OF_MEMORY = "out of memory"
+_PIXELS_PER_STRIP = 1 << 20
 
 
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RowError(OUT_OF_MEMORY, "an image is too large to open; shrink it, or allow more memory") from error
+
+
+@within_memory()
 def decode_image(content: bytes) -> Image.Image:
     """The image upright and in RGB, with transparency on white."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            opened = Image.open(io.BytesIO(content), formats=FORMATS)
-        if opened.width * opened.height > MAX_PIXELS:
+            image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(opened)
+        ImageOps.exif_transpose(image, in_place=True)
     except Image.DecompressionBombError as error:
         raise RowError("oversized image", f"more than {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise RowError("not an image", f"expected one of {', '.join(FORMATS)}") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise RowError("broken image", first_line(error)) from error
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    result = Image.new("RGB", image.size)
+    for top, strip in _strips(image):
+        result.paste(_in_rgb(strip), (0, top))
+    return result
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with its top row. Every whole copy of the largest image would take 256 MB."""
+    rows = max(1, _PIXELS_PER_STRIP // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # A plain conversion would clip all but the darkest greys to white.
         image = image.convert("I").point(lambda value: value * (1 / 257))
     if image.has_transparency_data:
@@ -39,9 +67,13 @@ def decode_image(content: bytes) -> Image.Image:
     return image.convert("RGB")
 
 
+@within_memory()
 def pixel_digest(image: Image.Image) -> str:
     """The same for the same pixels, whatever file they were saved in."""
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:24]
+    digest = hashlib.sha256(repr(image.size).encode())
+    for _, strip in _strips(image):
+        digest.update(strip.tobytes())
+    return digest.hexdigest()[:24]
 
 
 def fitted_size(width: int, height: int, fit: ImageFit) -> tuple[int, int]:
@@ -76,24 +108,34 @@ def image_to_send(picture: Picture, fit: ImageFit) -> tuple[str, bytes]:
     content = picture.read()
     with suppress(OSError), Image.open(io.BytesIO(content), formats=("PNG", "JPEG")) as header:
         is_ready = header.mode in ("RGB", "L") and header.size == fitted_size(*header.size, fit)
-        if is_ready and _holds_only_pixels(header, content):
+        if is_ready and not header.has_transparency_data and only_pixels(content) == content:
             return Image.MIME[header.format or ""], content
-    image, png = _fitted(decode_image(content), fit), io.BytesIO()
+    return "image/png", _png(_fitted(decode_image(content), fit), compress_level=1)
+
+
+def image_to_share(picture: Picture) -> bytes:
+    """A file that decodes to the picture's own pixels, and holds nothing else."""
+    content, orientation = picture.read(), 1
+    with warnings.catch_warnings(action="ignore"), suppress(OSError):
+        with Image.open(io.BytesIO(content), formats=["JPEG"]) as header:
+            turn = header.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = int(turn) if turn in range(2, 9) else 1
+    if (stripped := only_pixels(content, orientation)) == content:
+        return content
+    with suppress(RowError):  # Some tags change the pixels, such as a PNG's orientation.
+        if stripped and pixel_digest(decode_image(stripped)) == picture.digest:
+            return stripped
+    return _png(decode_image(content), compress_level=6)
+
+
+@within_memory()
+def _png(image: Image.Image, compress_level: int) -> bytes:
     image.info.clear()
-    image.save(png, "PNG", compress_level=1)
-    return "image/png", png.getvalue()
+    image.save(png := io.BytesIO(), "PNG", compress_level=compress_level)
+    return png.getvalue()
 
 
-def _holds_only_pixels(header: Image.Image, content: bytes) -> bool:
-    if header.format == "PNG":  # Its notes may follow the pixels, where reading the header does not find them.
-        place = 8
-        while content[place + 4 : place + 8] in _PLAIN_PNG_CHUNKS:
-            place += 12 + int.from_bytes(content[place : place + 4])
-        return place == len(content)
-    segments = {name for name, _ in getattr(header, "applist", ())}
-    return header.format == "JPEG" and segments <= {"APP0"} and content.endswith(b"\xff\xd9")
-
-
+@within_memory()
 def _fitted(image: Image.Image, fit: ImageFit) -> Image.Image:
     # Each family's own filter: SmolVLM takes squares by Lanczos, Qwen resizes bicubically.
     resample = Image.Resampling.LANCZOS if fit.square else Image.Resampling.BICUBIC

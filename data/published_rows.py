@@ -8,6 +8,7 @@ from ..core.errors import RowError
 from ..core.records import IMAGE_MARKER
 from .options import split_options
 from .rows import DataRow
+from .sentence_golds import short_gold
 
 Record = Mapping[str, Any]
 
@@ -31,7 +32,11 @@ _HINT = re.compile(r"\AHint: Please answer the question[^\n]*\n")
 _FINAL_ANSWER = "### The final answer is:"
 _MULBERRY_INSTRUCTION = re.compile(
     rf"Generate an image description based on the question\..*?{_FINAL_ANSWER}"
-    r"|Based on the image, directly select the correct answer for the following question:",
+    r"|Based on the image, directly select the correct answer for the following question:"
+    r"|First perform reasoning, then finally select the question from the choices in the following format:"
+    r" Answer: xxx\."
+    r"|Answer with the option's letter from the given choices directly\."
+    r"|Answer the question (?:with a short answer|using a single word or phrase)\.",
     re.DOTALL,
 )
 _RETHINK = "I think I have made a mistake. Let me rethink it."
@@ -104,10 +109,10 @@ def mulberry_row(record: Record) -> DataRow:
     question, choices = split_options(
         _without_label(_MULBERRY_INSTRUCTION.sub("", asked.replace(IMAGE_MARKER, ""))), gold
     )
-    gold = _mulberry_gold(gold, choices)
     images = tuple(name.removeprefix("mulberry_images/") for name in _names(record["images"]))
     if any(name.startswith("mathvision/") for name in images):  # MathVision has only test splits.
         raise RowError("benchmark leak", f"mathvision item {images[0]}")
+    gold = _mulberry_gold(gold, question, choices)
     return DataRow(
         question,
         (gold,) if gold else (),
@@ -118,11 +123,11 @@ def mulberry_row(record: Record) -> DataRow:
     )
 
 
-def _mulberry_gold(gold: str, choices: tuple[str, ...]) -> str:
-    """The gold is a model's own last words, such as `B: 45` or `58°.`"""
+def _mulberry_gold(gold: str, question: str, choices: tuple[str, ...]) -> str:
+    """The gold is a model's own last words, such as `B: 45`, `58°.` or a whole sentence."""
     gold = re.sub(r"\A\*\*(.*)\*\*\Z", r"\1", gold.removesuffix(".").strip()).removesuffix(".")
     label = re.match(r"\(?([A-Z])(?:[.:)]\s|\)?\Z)", gold)
-    return label[1] if label and choices else gold
+    return label[1] if label and choices else short_gold(gold, question, choices)
 
 
 def _without_wrong_steps(working: str) -> str:

@@ -16,12 +16,12 @@ MISSING = "missing"
 
 
 def file_stamp(path: Path) -> str:
-    """Changes whenever the file does."""
+    """Changes whenever the file does. A copy can keep the time of modification, but not the time of change."""
     try:
         status = path.stat()
     except (OSError, ValueError):
         return MISSING
-    return f"{status.st_size}:{status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else MISSING
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}" if stat.S_ISREG(status.st_mode) else MISSING
 
 
 class Source(ABC):

@@ -18,7 +18,10 @@ from .spool import Row
 
 @dataclass(frozen=True)
 class SourceRecord:
-    """`location` is an absolute path, or a hub id. An empty `fingerprint` means not yet read."""
+    """`location` is an absolute path, or a hub id. An empty `fingerprint` means not yet read.
+
+    `moved_from` is where it was last read, if it has since moved or been copied together with the workspace.
+    """
 
     source: str
     kind: str
@@ -29,6 +32,7 @@ class SourceRecord:
     benchmarks_checked: tuple[str, ...] = ()
     fingerprint: str = ""
     leak_fingerprint: str = ""
+    moved_from: str | None = None
 
     @property
     def benchmarks_unchecked(self) -> list[str]:
@@ -41,11 +45,11 @@ class SourceRecord:
 
 
 def read_sources(store: Store) -> dict[str, SourceRecord]:
-    """By name, oldest first. Data that moved together with the workspace is found in its new place."""
+    """By name, oldest first. Data that was moved or copied together with the workspace is found beside it."""
     records = {}
     for row in store.rows("FROM sources ORDER BY added_at, source"):
         location = row["location"]
-        if row["relative_location"] and not Path(location).exists():
+        if row["relative_location"]:
             moved = os.path.normpath(store.layout.root / row["relative_location"])
             location = moved if Path(moved).exists() else location
         records[row["source"]] = SourceRecord(
@@ -58,6 +62,7 @@ def read_sources(store: Store) -> dict[str, SourceRecord]:
             tuple(row["benchmarks_checked"]),
             row["fingerprint"],
             row["leak_fingerprint"],
+            None if location == row["location"] else row["location"],
         )
     return records
 
@@ -73,10 +78,17 @@ def save_source(database: DuckDBPyConnection, record: SourceRecord, workspace: P
         with suppress(ValueError):  # On another Windows drive.
             relative = os.path.relpath(record.location, workspace)
     values = vars(record) | {"columns": json.dumps(dict(record.columns)), "relative_location": relative}
+    del values["moved_from"]
     database.execute(
         f"INSERT OR REPLACE INTO sources ({', '.join(values)}) VALUES ({', '.join('$' + name for name in values)})",
         values,
     )
+
+
+def delete_source(database: DuckDBPyConnection, name: str) -> None:
+    """Its rows go. Responses, labels and sides are keyed by content, and stay; so does what is known of its images."""
+    for table in ("sources", "source_rows", "rejected_rows", "watched_files", "leaks"):
+        database.execute(f"DELETE FROM {table} WHERE source = ?", [name])
 
 
 class QuestionMaker:
@@ -85,12 +97,13 @@ class QuestionMaker:
     def __init__(self, store: Store) -> None:
         self._folders = {name: record.folder for name, record in read_sources(store).items()}
         self._embedded = store.layout.embedded_images
+        self._alarms = {name: store.layout.image_alarm(name) for name in self._folders}
 
     def __call__(self, row: Row) -> Question:
-        folder = self._folders[row["source"]]
+        folder, alarm = self._folders[row["source"]], self._alarms[row["source"]]
         return Question(
             row["question"],
             (row["answer"], *row["also_accepted"]),
             tuple(row["choices"]),
-            tuple(picture_of(image, folder, self._embedded) for image in row["images"]),
+            tuple(picture_of(image, folder, self._embedded, alarm) for image in row["images"]),
         )

@@ -1,14 +1,21 @@
+import json
+import re
 import runpy
+import shutil
+import subprocess
+import sys
 
 import datasets
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 import gpro_data
 from gpro_data.core.records import Question
 from gpro_data.core.settings import AskSettings, ImageFit
-from gpro_data.curation.exports import EXPORTS
+from gpro_data.curation.export_rewards import verl_reward
+from gpro_data.curation.exports import EXPORTS, most_prompt_tokens
 from gpro_data.data.images import decode_image
 from support.datasets import noise_image, picture
 
@@ -31,6 +38,7 @@ def reward_of(folder):
             1,
             "What do [image], [image] and [video] mean in HTML? Think.",
         ),
+        ("What is <audio> for?", 1, "What is [audio] for? Think."),
         ("What is <image>?", 0, "What is [image]? Think."),
     ],
 )
@@ -48,17 +56,42 @@ def test_easyr1_gets_an_options_letter():
     assert (row["answer"], row["problem"]) == ("B", "Which?\nA. red\nB. blue")
 
 
-def test_verl_and_easyr1_rows_are_graded_by_their_reward_files(mined):
+# Loads a reward as both trainers do, and calls it with the arguments on stdin.
+CALL_REWARD = """
+import importlib.util, json, sys
+assert importlib.util.find_spec("gpro_data") is None
+spec = importlib.util.spec_from_file_location("custom_reward_fn", "reward.py")
+spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+print(json.dumps([getattr(module, sys.argv[1])(**given) for given in json.load(sys.stdin)]))
+"""
+
+
+def test_verl_and_easyr1_rows_are_graded_by_their_reward_files_without_gpro_data(mined, tmp_path):
+    def rewards(format, function, calls):
+        shutil.copy(exports / format / "reward.py", tmp_path)
+        command = [sys.executable, "-I", "-S", "-c", CALL_REWARD, function]
+        return json.loads(subprocess.check_output(command, input=json.dumps(calls), text=True))
+
     gpro_data.attribute("probe")
     exports = gpro_data.build_curriculum(12, formats=["verl", "easyr1"]).folder / "exports"
     verl, easyr1 = (pq.read_table(exports / name / "train.parquet").to_pylist() for name in ("verl", "easyr1"))
     assert [row["extra_info"]["index"] for row in verl] == list(range(12))
     gold = verl[0]["reward_model"]["ground_truth"]
-    for response, score in ((f"\\boxed{{{gold}}}", 1), ("\\boxed{99}", 0)):
-        given = {"data_source": verl[0]["data_source"], "ground_truth": gold, "extra_info": verl[0]["extra_info"]}
-        assert reward_of(exports / "verl")(solution_str=response, **given) == score
-        (scores,) = reward_of(exports / "easyr1")([{"response": response, "ground_truth": easyr1[0]["answer"]}])
-        assert scores["overall"] == score
+    responses = (f"\\boxed{{{gold}}}", "\\boxed{99}")
+    given = {"data_source": verl[0]["data_source"], "ground_truth": gold, "extra_info": verl[0]["extra_info"]}
+    assert rewards("verl", "compute_score", [given | {"solution_str": each} for each in responses]) == [1, 0]
+    inputs = [{"response": each, "ground_truth": easyr1[0]["answer"]} for each in responses]
+    assert [each["overall"] for each in rewards("easyr1", "main", [{"reward_inputs": inputs}])[0]] == [1, 0]
+    usage = (exports / "verl/README.md").read_text()
+    assert "reward.custom_reward_function.path=" in usage and re.search(r"max_prompt_length=\d+ ", usage)
+    # What the reward files of earlier exports import.
+    assert verl_reward(solution_str=responses[0], **given) == 1
+
+
+def test_the_prompt_limit_holds_a_large_image():
+    ask = ASK.model_copy(update={"image_fit": ImageFit(max_pixels=1280 * 28 * 28, multiple=28)})
+    question = Question("How many?", ("2",), pictures=(picture(Image.new("RGB", (840, 840))),))
+    assert 900 + 20 < most_prompt_tokens(question, ask, EXPORTS["verl"].row(question, ask, ABOUT)["images"]) < 1300
 
 
 def test_trl_takes_a_real_grpo_step_on_the_export(curriculum, student, tmp_path, monkeypatch):

@@ -1,12 +1,16 @@
+import hashlib
+import io
+
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image, PngImagePlugin
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from gpro_data.core.errors import RowError
+from gpro_data.core.records import Picture
 from gpro_data.core.settings import ImageFit
-from gpro_data.data.images import decode_image, fitted_size, pixel_digest
+from gpro_data.data.images import decode_image, fitted_size, image_to_send, image_to_share, pixel_digest
 from support.datasets import encoded, noise_image
 
 QWEN = ImageFit(max_pixels=1280 * 28 * 28, multiple=28)
@@ -60,3 +64,48 @@ def test_sizes_follow_qwens_own_rule(width, height):
 def test_even_a_sliver_stays_in_budget(width, height):
     fitted = fitted_size(width, height, QWEN)
     assert 0 < fitted[0] * fitted[1] <= QWEN.max_pixels
+
+
+def tagged(format, mode, orientation):
+    """With a secret wherever the format has room for one."""
+    exif, notes = Image.Exif(), PngImagePlugin.PngInfo()
+    exif.update({ExifTags.Base.Artist: "SECRET", ExifTags.Base.Orientation: orientation})
+    exif[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSMapDatum: "SECRET"}
+    notes.add_text("Author", "SECRET", zip=True)
+    notes.add(b"prIv", b"SECRET", after_idat=True)
+    tags = {"exif": exif.tobytes(), "xmp": b"SECRET", "comment": b"SECRET", "icc_profile": b"SECRET", "pnginfo": notes}
+    content = encoded(noise_image(0, (56, 84)).convert(mode), format, progressive=True, **tags)
+    if format == "JPEG":
+        last_scan = content.rindex(b"\xff\xda")
+        content = content[:last_scan] + b"\xff\xfe\x00\x08SECRET" + content[last_scan:]
+    return content + b"SECRET\xff\xd9"
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize(
+    "kind", ["JPEG RGB", "JPEG CMYK", "PNG RGB", "PNG P", "PNG LA", "WEBP RGB", "GIF P", "TIFF RGB"]
+)
+def test_a_shared_or_sent_image_keeps_its_pixels_and_loses_its_tags(kind, orientation):
+    content = tagged(*kind.split(), orientation)
+    picture = Picture(pixel_digest(decode_image(content)), lambda: content)
+    shared = image_to_share(picture)
+    for file in (shared, image_to_send(picture, QWEN)[1]):
+        opened = Image.open(io.BytesIO(file))
+        opened.load()
+        assert "SECRET" not in f"{file} {opened.info}" and set(opened.getexif()) <= {ExifTags.Base.Orientation}
+        assert pixel_digest(decode_image(file)) == picture.digest
+    assert "JPEG" not in kind or len(shared) < len(content)
+
+
+def test_a_picture_after_the_end_of_a_jpeg_is_not_sent():
+    content = encoded(noise_image(0), "JPEG") + b"SECRET\xff\xd9"
+    assert b"SECRET" not in image_to_send(Picture("", lambda: content), QWEN)[1]
+
+
+@pytest.mark.parametrize(("mode", "options"), [("RGBA", {}), ("P", {"transparency": 3}), ("L", {"transparency": 99})])
+def test_working_in_strips_gives_the_digest_of_the_whole(monkeypatch, mode, options):
+    content = encoded(noise_image(0).convert(mode), **options)
+    whole = Image.alpha_composite(Image.new("RGBA", (56, 56), "white"), Image.open(io.BytesIO(content)).convert("RGBA"))
+    monkeypatch.setattr("gpro_data.data.images._PIXELS_PER_STRIP", 300)
+    expected = hashlib.sha256(b"(56, 56)" + whole.convert("RGB").tobytes()).hexdigest()[:24]
+    assert pixel_digest(decode_image(content)) == expected

@@ -112,3 +112,48 @@ def test_mulberrys_deliberate_wrong_step_is_removed(heading):
 def test_mulberrys_mathvision_folder_is_a_leak():
     with pytest.raises(RowError, match="benchmark leak"):
         mulberry_row(mulberry_record(1, image="mathvision/7.jpg"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Question: {}\nAnswer with the option's letter from the given choices directly.",
+        "Question: {}\nAnswer the question using a single word or phrase.",
+        "Question: {}\nAnswer the question with a short answer.",
+        "\nFirst perform reasoning, then finally select the question from the choices in the following format: "
+        "Answer: xxx.\nQuestion: {}",
+    ],
+)
+def test_mulberrys_upstream_instructions_go(text):
+    row = mulberry_row(mulberry_record(1, text.format("Find x.\nChoices:\nA: 30\nB: 45"), "B"))
+    assert (row.question, row.choices) == ("Find x.", ("30", "45"))
+
+
+@pytest.mark.parametrize(
+    ("question", "said", "gold"),
+    [
+        ("How many cubes are there?", "There are 4 cubes.", "4"),
+        ("How many objects are left?", "3 objects are left.", "3"),
+        ("What color is the bus?", "The bus is dark red.", "dark red"),
+        ("What was the share in 2019?", "The share in 2019 was **12.5%**.", "12.5%"),
+        ("Which country has the most users?", "India has the most users.", "India"),
+        ("Who wrote this book?", "Ann Lee wrote this book.", "Ann Lee"),
+        ("Is the sky clear?", "No, it is cloudy.", "No"),
+        ("Find x.", "The answer is 7.", "7"),
+        ("Find x.\nChoices:\nA: 30\nB: 45", "The value of x is 45.", "B"),
+        ("Why?\nChoices:\nA: It is wet.\nB: It is dry.", "It is dry.", "It is dry"),
+        ("Which city?", "New York City", "New York City"),
+        ("Find y.", "y = 2x + 1", "y = 2x + 1"),
+        ("What is the share?", "It is approximately 76%.", None),
+        ("Is the sky clear?", "It is cloudy.", None),
+        ("What color is the bus?", "The bus is not red.", None),
+        ("Which is larger, Oak or Elm?", "Oak is larger.", None),
+    ],
+)
+def test_a_mulberry_gold_that_is_a_sentence_is_cut_to_its_answer_or_rejected(question, said, gold):
+    record = mulberry_record(1, f"Question: {question}", said)
+    if gold is None:
+        with pytest.raises(RowError, match="uncheckable answer"):
+            mulberry_row(record)
+    else:
+        assert mulberry_row(record).answers == (gold,)
