@@ -74,7 +74,7 @@ _BENCHMARKS = {
         "{split}.jsonl",
         _mathvision,
         rules.mathvision,
-        ("Formulas are worked out by a bounded parser, where the authors call eval. <answer> tags count like a box.",),
+        ("Formulas are worked out by a bounded parser, where the authors call eval. A cut-off response needs a box.",),
     ),
     "mathverse": _Benchmark(
         "MathVerse",

@@ -12,6 +12,7 @@ from ..grading.markup import plain, tidy
 from ..grading.quantities import as_quantity
 from ..grading.sentences import MAX_PASSAGE
 from ..grading.statements import Form, find_statements
+from .mathvision import answer_in, is_same
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,7 @@ class Key:
 Rule = Callable[[Reply, Key, str], bool]
 
 _TAIL = 20_000  # Characters. An answer is never further from the end.
-_LONE_LETTER = re.compile(r"(?: ([A-E])| \(([A-E])\))\.\Z|\A(?:([A-E])|\(([A-E])\)(?: \4)?)\n")
-_CLOSING_NUMBER = re.compile(r"(?:\A|is )\s*([-+]?(?:\d+\.?\d*|\.\d+))\.*\Z")
-_ANNOUNCED = re.compile(r"[Tt]he (?:(?:final |correct )?answer is|answer should be)\s*")
-_IGNORED = re.compile(r"\s|[°%$]|\^\{?\\circ\}?|units|km|m\^\{?3\}?")
+_FORMULA = re.compile(r"\d ?/ ?\d|\\frac|[√π]")  # MathVista's authors read a decimal, and work nothing out.
 
 
 def _graded(reply: Reply, key: Key, question: str, answers: tuple[str, ...] | None = None) -> Grade:
@@ -56,35 +54,12 @@ def by_grader(reply: Reply, key: Key, question: str) -> bool:
     return _graded(reply, key, question).correct
 
 
-def _mathvision_answer(reply: Reply) -> str:
-    text = reply.text.strip()[-_TAIL:]
-    if not reply.truncated and (found := _LONE_LETTER.search(text) or _CLOSING_NUMBER.search(text)):
-        return next(filter(None, found.groups()))
-    if (marked := _last_stated(reply, (Form.BOX,)) or _last_stated(reply, (Form.TAG,))) is not None:
-        return marked
-    if reply.truncated:
-        return ""
-    before, *after = _ANNOUNCED.split(text)
-    return re.split(r"\n|\. ", after[-1])[0] if after else before
-
-
 def mathvision(reply: Reply, key: Key, question: str) -> bool:
-    def value_of(text: str) -> str:
-        return re.split("[=≈]", plain(tidy(text[-MAX_PASSAGE:])))[-1].strip()
-
-    def spelling(text: str) -> str:
-        return re.sub(r"^[({]([a-e])[)}]$", r"\1", _IGNORED.sub("", text.lower()))
-
-    def numbers(text: str) -> list[float | None]:
-        parts = text[1:-1].split(",") if text[:1] + text[-1:] in ("()", "[]") and "," in text else [text]
-        return [None if (number := _number(part)) is None else round(number, 2) for part in parts]
-
-    given, gold = value_of(_mathvision_answer(reply)), key.answers[0]
-    options = dict(zip(ascii_uppercase, key.choices, strict=False))
-    return bool(spelling(given)) and any(
-        spelling(given) == spelling(right) or (None not in numbers(given) and numbers(given) == numbers(right))
-        for right in map(value_of, filter(None, (gold, options.get(gold))))
-    )
+    if reply.truncated and _last_stated(reply, (Form.BOX,)) is None:
+        return False
+    given, gold = answer_in(reply.text), key.answers[0]
+    option = dict(zip(ascii_uppercase, key.choices, strict=False)).get(gold, "")
+    return is_same(given, gold) or is_same(given, option)
 
 
 def _edit_distance(first: str, second: str) -> int:
@@ -106,17 +81,29 @@ def mathvista(reply: Reply, key: Key, question: str) -> bool:
         return gold == min(key.choices, key=lambda option: _edit_distance(extracted[:MAX_PASSAGE], option))
     if key.kind not in ("integer", "float"):
         return graded.correct
-    if (number := _number(graded.extracted)) is None:
+    if (number := _number(graded.extracted)) is None or _FORMULA.search(graded.extracted or ""):
         return False
     return (int(number) if key.kind == "integer" else round(number, key.precision)) == float(gold)
 
 
+def _short_answer(reply: Reply, key: Key, question: str) -> str:
+    """What DynaMath's authors ask for in a JSON field of its own. Without that field, they take the last line."""
+    found = _graded(reply, key, question).extracted if key.kind == "float" else None
+    found = found or _last_stated(reply, tuple(Form))
+    if not found and key.kind == "multiple choice":
+        found = _graded(reply, key, question).extracted
+    return (found or ("" if reply.truncated else reply.text.strip().rpartition("\n")[2]))[:MAX_PASSAGE]
+
+
 def dynamath(reply: Reply, key: Key, question: str) -> bool:
-    gold, graded = key.answers[0], _graded(reply, key, question)
-    if key.kind == "float":
-        given, right = _number(graded.extracted), _number(gold)
-        return given is not None and right is not None and abs(given - right) <= 0.001
+    gold, written = key.answers[0], _short_answer(reply, key, question)
+    answer = plain(tidy(written))
     if key.kind == "multiple choice":
-        return graded.correct
-    stated = _last_stated(reply, tuple(Form)) or ("" if reply.truncated else reply.text)
-    return gold in stated or gold in plain(stated[:MAX_PASSAGE])
+        return gold in re.sub("(?i)^(?:option|choice) ", "", answer)[:3]
+    if key.kind != "float":
+        return gold in written or gold in answer
+    factor, pi, _ = answer.partition(" ")[0].partition("π")  # No other formula is worked out.
+    try:
+        return abs(float(factor) * (math.pi if pi else 1) - float(gold)) <= 0.001
+    except ValueError:
+        return False

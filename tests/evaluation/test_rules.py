@@ -30,10 +30,23 @@ def marks(rule, key, responses, finish_reason="stop"):
                 "\\boxed{x = 6.004}",
                 "\\boxed{5}, no: \\boxed{12/2}",
                 "The answer is 6. Done",
-                "<answer>6</answer>",
+                "\\boxed{6 \\text{ km}}",
+                "\\boxed{6^\\circ}",
+                "\\boxed{\\frac{12}{2}} cm. So it takes \\frac{12}{2} cm",
             ],
             ["There are 6 digits.", "\\boxed{6.01}", "\\boxed{6} or \\boxed{7}", "", "\\boxed{exit(6)}"],
         ),
+        (
+            rules.mathvision,
+            Key(("8",)),
+            ["8", "8 units"],
+            ["8 kg", "8 $\\mathrm{m}$", "\\boxed{8 \\text{ cm}}", "8°", "8%", "eight", "**8**", "<answer>8</answer>"],
+        ),
+        (rules.mathvision, Key(("B",), ("$70 \\mathrm{~cm}$", "$90 \\mathrm{~cm}$")), ["B"], ["90", "\\boxed{90 cm}"]),
+        (rules.mathvision, Key(("A",), ("1 and 3", "2")), ["(A)"], ["1 and 3", "Answer: A"]),
+        (rules.mathvision, Key(("A",), ("$8: 5$", "2")), ["8:5", "1.6"], ["5:8"]),
+        (rules.mathvision, Key(("2.5",)), ["5/2"], ["\\boxed{2\\frac{1}{2}}"]),
+        (rules.mathvision, Key(("25\\pi",)), ["25 \\pi", "78.54"], ["25π", "78.5"]),
         (
             rules.mathvision,
             Key(("C",), FRACTIONS),
@@ -47,7 +60,7 @@ def marks(rule, key, responses, finish_reason="stop"):
             ["There are 7 left.", "\\boxed{7.9}", "seven"],
             ["6.99", "7 or 8", "no idea"],
         ),
-        (rules.mathvista, Key(("1.2",), kind="float", precision=1), ["d is 1.24 cm.", "\\boxed{6/5}"], ["1.26", "1"]),
+        (rules.mathvista, Key(("1.2",), kind="float", precision=1), ["d is 1.24 cm."], ["1.26", "1", "\\boxed{6/5}"]),
         (
             rules.mathvista,
             Key(("white one",), CATS, "text"),
@@ -58,15 +71,15 @@ def marks(rule, key, responses, finish_reason="stop"):
         (
             rules.dynamath,
             Key(("2.0944",), kind="float"),
-            ["2.094", "\\boxed{\\frac{2\\pi}{3}}"],
-            ["2.09", "2.1", "\\boxed{9e999}"],
+            ["2.094", "It is 2.094 cm.", "\\boxed{0.6667\\pi}"],
+            ["2.09", "2.1", "\\boxed{9e999}", "\\boxed{\\frac{2\\pi}{3}}"],
         ),
-        (rules.dynamath, Key(("A",), kind="multiple choice"), ["A", "The answer is (A)."], ["B"]),
+        (rules.dynamath, Key(("A",), kind="multiple choice"), ["A", "The answer is option A.", "I pick (A)."], ["B"]),
         (
             rules.dynamath,
             Key(("Sep",), kind="text"),
             ["September", "Not Oct: \\boxed{\\text{Sep}}"],
-            ["Se", "Sep is cool, so \\boxed{Oct}"],
+            ["Se", "Sep is cool, so \\boxed{Oct}", "Sep is cool.\nOct is the warmest."],
         ),
     ],
 )
@@ -89,6 +102,7 @@ def test_a_response_cut_off_before_its_answer_is_wrong(rule):
 def test_no_response_breaks_a_rule(parts):
     for rule, key in [
         (rules.mathvision, Key(("C",), FRACTIONS)),
+        (rules.mathvision, Key(("(1,2)",))),
         (rules.mathvista, Key(("7",), kind="integer")),
         (rules.mathvista, Key(("white one",), CATS)),
         (rules.dynamath, Key(("0.5",), kind="float")),
