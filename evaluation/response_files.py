@@ -8,7 +8,7 @@ from typing import Any
 from ..core.errors import GproError, RowError
 from ..data.fields import Columns
 from ..data.own_files import not_utf8
-from ..grading import grade
+from ..grading import Outcome, grade
 
 _COLUMNS = Columns({"image": "", "facts": ""})
 
@@ -44,6 +44,8 @@ def _graded(line: str) -> str:
         question=row.question,
         truncated=record.get("finish_reason") == "length",
     )
+    if result.outcome is Outcome.UNGRADED:
+        raise RowError("the grader failed on this response, so it has no verdict")
     added: dict[str, Any] = {"verdict": result.correct, "outcome": result.outcome, "extracted": result.extracted}
     if added.keys() & record.keys():
         return json.dumps(record | added)

@@ -37,8 +37,8 @@ def grade(
     except Exception:
         # Sampling is seeded, so a rerun would meet the same text and stop a days-long job at the same row.
         # Responses are kept, and a mended grader regrades them.
-        log.exception("The grader has a bug, and found no answer in this response: %.200r", response)
-        return Grade(Outcome.NO_ANSWER)
+        log.exception("The grader has a bug, and could not grade this response: %.200r", response)
+        return Grade(Outcome.UNGRADED)
 
 
 def _grade(response: str, golds: Sequence[str], choices: Sequence[str] | None, question: str, truncated: bool) -> Grade:

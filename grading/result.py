@@ -9,6 +9,7 @@ class Outcome(StrEnum):
     CORRECT = "correct"
     WRONG = "wrong"
     NO_ANSWER = "no_answer"
+    UNGRADED = "ungraded"  # The grader failed. The response is neither right nor wrong.
 
 
 @dataclass(frozen=True, slots=True)

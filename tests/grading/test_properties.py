@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpro_data.grading import Outcome, grade, why_uncheckable
-from gpro_data.grading.grader import _grade
+from support.grader_bugs import break_grader
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 FRAGMENTS = [
@@ -38,7 +38,7 @@ integers = st.integers(-(10**15), 10**15)
 @quick
 @given(noise, noise, st.lists(noise, max_size=3), noise, st.booleans())
 def test_any_text_gets_a_grade(response, gold, choices, question, truncated):
-    result = _grade(response, [gold], choices, question, truncated)  # `grade` itself would hide an exception.
+    result = grade(response, gold, choices=choices, question=question, truncated=truncated)
     assert (result.extracted is None) == (result.outcome is Outcome.NO_ANSWER)
     why_uncheckable(gold, choices=choices)
 
@@ -134,10 +134,16 @@ def test_grading_loads_no_heavy_library():
 
 
 def test_a_stray_accent_is_not_a_word():
-    assert _grade("It is Elm \u0301 .", ["Oak"], None, "Which tree?", False).outcome is Outcome.WRONG
+    assert grade("It is Elm \u0301 .", "Oak", question="Which tree?").outcome is Outcome.WRONG
 
 
-def test_a_bug_in_the_grader_is_logged_and_does_not_stop_the_job(monkeypatch, caplog):
+def test_a_bug_in_the_grader_fails_the_test_that_meets_it(monkeypatch):
     monkeypatch.delattr("gpro_data.grading.grader.read_prose")
-    assert grade("It is Oak.", "Oak").outcome is Outcome.NO_ANSWER
+    with pytest.raises(NameError):
+        grade("It is Elm.", "Oak")
+
+
+def test_outside_tests_a_bug_in_the_grader_is_logged_and_gives_no_verdict(monkeypatch, caplog):
+    break_grader(monkeypatch, "Oak")
+    assert grade("It is Oak.", "Oak").outcome is Outcome.UNGRADED
     assert "The grader has a bug" in caplog.text
