@@ -1,18 +1,19 @@
 """Running probes over a workspace's failures: as a teacher of their own, or to check another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ..core.errors import GproError
 from ..core.records import Fact
-from ..grading import why_uncheckable
+from ..grading import grader_version
 from ..inference.backends import choose_engine
-from ..inference.tasks import Backend
+from ..inference.tasks import Backend, Deliver, Task
 from ..models.loader import ModelLoader
 from ..store.database import Store
 from ..store.runs import Run
-from .failures import PROBE, failures_by_id, probeable_failures
-from .probes import probe_failures
+from ..store.spool import Row
+from .failures import PROBE, Failure, Label, failures_by_id, probeable_failures
+from .probes import checkable, probe_failures
 
 
 def student_starter(
@@ -38,15 +39,50 @@ def label_by_probes(store: Store, run: Run, limit: int | None, start_student: Ca
             "`ingest --column description=COLUMN`, or use a teacher: --teacher gpt-4, --teacher MODEL --server URL, "
             "or a local one such as --teacher qwen2.5-vl-7b."
         )
+    update_probe_labels(store, run)
     # Responses to probes are kept, so all labels are derived anew for free, and follow edited facts.
     labels = probe_failures(store, run, start_student, failures)
     stored = store.rows("FROM labels WHERE run_id = ? AND teacher_key = ?", [run.run_id, PROBE])
     unchanged = {(row["sample_id"], row["cause"], row["evidence"]) for row in stored}
     store.write(
         labels=[
-            label.row(run.run_id, failure.question.sample_id, PROBE, PROBE)
+            _probe_row(run, failure, label)
             for failure, label in zip(failures, labels, strict=True)
             if (failure.question.sample_id, label.cause, label.evidence) not in unchanged
+        ]
+    )
+
+
+def _graded_by() -> str:
+    return f"grader {grader_version()}"
+
+
+def _probe_row(run: Run, failure: Failure, label: Label) -> Row:
+    return replace(label, teacher_model=_graded_by()).row(run.run_id, failure.question.sample_id, PROBE, PROBE)
+
+
+class _StoredRepliesOnly:
+    def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None:
+        """Asks nothing."""
+
+
+def update_probe_labels(store: Store, run: Run) -> None:
+    """Derive again, from the stored replies, the probes' labels that an older grader decided."""
+    query = (
+        "SELECT sample_id, labelled_at FROM attributions "
+        "SEMI JOIN (FROM samples WHERE len(facts) > 0 OR description IS NOT NULL) USING (sample_id) "
+        "WHERE run_id = ? AND teacher_key = ? AND teacher_model IS DISTINCT FROM ?"
+    )
+    times = {row["sample_id"]: row["labelled_at"] for row in store.rows(query, [run.run_id, PROBE, _graded_by()])}
+    if not times:
+        return
+    failures = list(failures_by_id(store, run.run_id, list(times)).values())
+    # Each keeps its time, or it would overrule a teacher's label that came later.
+    store.write(
+        labels=[
+            _probe_row(run, failure, label) | {"labelled_at": times[failure.question.sample_id].isoformat()}
+            for failure, label in zip(failures, probe_failures(store, run, _StoredRepliesOnly, failures), strict=True)
+            if label.cause is not None
         ]
     )
 
@@ -62,7 +98,7 @@ def verify_labels(store: Store, run: Run, teacher_key: str, start_student: Calla
     failures = [
         replace(by_id[row["sample_id"]], facts=facts)
         for row in rows
-        if (facts := tuple(Fact(**fact) for fact in row["facts"] if not why_uncheckable(fact["answer"])))
+        if checkable(facts := tuple(Fact(**fact) for fact in row["facts"]))
     ]
     if not failures:
         raise GproError("This teacher's labels hold no visual facts to verify. Use a teacher that takes --prompt full.")

@@ -68,6 +68,15 @@ def test_probing_again_asks_nothing(query, no_local_model):
     assert Counter(query(probed)) == before
 
 
+def test_description_probes_that_were_graded_wrongly_are_redone_without_the_student(query):
+    fruit = f"JOIN samples USING (sample_id) WHERE description IS NOT NULL AND model = '{SERVED}'"
+    probed = f"SELECT cause FROM attributions {fruit} AND teacher = 'probe'"
+    assert query(probed) == [("reasoning",)] * 4
+    gpro_data.attribute("probe", model=SERVED, limit=1)  # Its server is gone.
+    assert query(probed) == [("perception",)] * 4
+    assert query(f"SELECT DISTINCT teacher FROM causes {fruit}") == [(MODEL,)]
+
+
 def test_paid_labels_and_a_persons_reach_a_new_curriculum(released, query):
     folder = gpro_data.build_curriculum(60, seed=1).folder
     kinds = {row["sample_id"]: row["kind"] for file in folder.glob("data/*") for row in pq.read_table(file).to_pylist()}

@@ -1,7 +1,13 @@
 import pytest
 
 import gpro_data
+from support.chat_server import completion, judgement
 from support.datasets import digit_rows, write_jsonl
+from support.grader_bugs import break_grader
+
+FRUIT = "Apple is 7. Pear is 3."
+VALUE = {"question": "What is the value of Apple?", "answer": "7"}
+SENTENCE = {"question": "What is drawn?", "answer": "The chart shows two bars, and the left one is taller."}
 
 
 def mine(student, folder, change):
@@ -45,6 +51,57 @@ def test_a_description_that_fixes_the_answer_means_perception(student, tmp_path,
     gpro_data.attribute("probe")
     rows = query("SELECT DISTINCT cause, description LIKE '%dots' FROM attributions JOIN samples USING (sample_id)")
     assert set(rows) == {("perception", True), ("reasoning", False)}
+
+
+@pytest.fixture
+def failed_row(serve, tmp_path):
+    """Mines one row, which a served student gets wrong. To any probe it gives `reply`."""
+
+    def mine_row(reply, **fields):
+        def respond(request):
+            is_mined = request.method != "POST" or request.text.startswith("How tall")
+            return completion("\\boxed{0}" if is_mined else reply)
+
+        row = digit_rows(tmp_path, 1)[0] | {"question": "How tall is Apple?", "answer": "7", "facts": None} | fields
+        data = write_jsonl(tmp_path / "rows.jsonl", [row])
+        gpro_data.mine("m", data, servers=[serve(respond).url], prompt="plain", rollouts=0)
+
+    return mine_row
+
+
+@pytest.mark.parametrize(
+    ("reply", "fields", "cause"),
+    [
+        ("Apple is 7.", {"description": FRUIT}, "perception"),
+        ("Apple is 3.", {"description": FRUIT}, "reasoning"),
+        ("I cannot tell.", {"description": FRUIT}, "unclear"),
+        ("7.4", {"description": "Apple is 7, to the nearest integer."}, "reasoning"),
+        ("Apple is 7.", {"facts": [VALUE]}, "reasoning"),
+        ("I cannot tell.", {"facts": [VALUE]}, "unclear"),
+        ("Answer: two bars", {"facts": [SENTENCE]}, "unclear"),
+        ("Answer: 7", {"facts": [SENTENCE, VALUE]}, "unclear"),
+        ("Answer: 3", {"facts": [SENTENCE, VALUE]}, "perception"),
+        ("Answer: 3", {"facts": [SENTENCE], "description": FRUIT}, "reasoning"),
+    ],
+)
+def test_a_cause_needs_an_answer_that_can_be_checked(failed_row, reply, fields, cause):
+    failed_row(reply, **fields)
+    assert gpro_data.attribute("probe").causes == {cause: 1}
+
+
+def test_verify_does_not_clear_the_student_of_a_fact_that_it_could_not_check(failed_row, serve, query):
+    failed_row("Answer: 7")
+    teacher = serve(lambda request: completion(judgement("perception", visual_facts=[SENTENCE, VALUE])))
+    gpro_data.attribute("judge", servers=[teacher.url], verify=True)
+    assert query("SELECT probe_cause FROM verified") == [("unclear",)]
+
+
+@pytest.mark.parametrize("fields", [{"description": FRUIT}, {"facts": [VALUE]}])
+def test_a_bug_in_the_grader_is_no_cause(failed_row, monkeypatch, fields):
+    failed_row("Apple is 7.", **fields)
+    break_grader(monkeypatch, "Apple is")
+    result = gpro_data.attribute("probe")
+    assert (result.causes, result.problems) == ({}, {"a probe could not be graded": 1})
 
 
 def test_without_facts_or_description_it_names_the_teachers(student, tmp_path):
