@@ -10,11 +10,13 @@ each of several settings, and then timed in the fastest. It has no KL term here,
 import argparse
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from statistics import fmean
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import datasets
 import peft
@@ -24,7 +26,6 @@ import trl
 
 import gpro_data
 from gpro_data.core.records import Kind, Question
-from gpro_data.core.settings import ImageFit
 from gpro_data.data.curriculum_folder import Lesson
 from gpro_data.data.images import prepare_image
 from gpro_data.grading import grade
@@ -33,6 +34,8 @@ from gpro_data.models.hub import model_folder
 from gpro_data.training.fitting import start_session
 from gpro_data.training.ppo import PPO
 from gpro_data.training.team import Team
+from support.datasets import digit_rows, write_jsonl
+from support.tiny_models import save_guessing_student
 
 MODEL, ROLLOUTS = "HuggingFaceTB/SmolVLM-256M-Instruct", 8
 # Dtype, attention kernel, and rollouts in one backward pass.
@@ -47,15 +50,14 @@ def read_questions(path, count):
     ]
 
 
-def time_trl(questions, cap, scratch, dtype, attention, micro_batch):
+def time_trl(name, ask, questions, scratch, dtype, attention, micro_batch):
     """Seconds a rollout, and their mean length."""
-    folder, fit = model_folder(MODEL), ImageFit(max_pixels=512 * 512, square=True)
+    folder, fit = model_folder(name), ask.image_fit
+    one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}} if fit.square else {}
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         folder, dtype=getattr(torch, dtype), attn_implementation=attention
     )
-    processor = transformers.AutoProcessor.from_pretrained(
-        folder, do_image_splitting=False, size={"longest_edge": 512}, padding_side="left"
-    )
+    processor = transformers.AutoProcessor.from_pretrained(folder, padding_side="left", **one_tile)
     rows = [
         {
             "prompt": [{"role": "user", "content": q.text}],
@@ -78,7 +80,7 @@ def time_trl(questions, cap, scratch, dtype, attention, micro_batch):
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=ROLLOUTS // micro_batch,
         num_generations=ROLLOUTS,
-        max_completion_length=cap,
+        max_completion_length=ask.max_new_tokens,
         beta=0,
         gradient_checkpointing=False,
         use_cpu=True,
@@ -89,7 +91,7 @@ def time_trl(questions, cap, scratch, dtype, attention, micro_batch):
         disable_tqdm=True,
     )
     # On the decoder alone, so that no gradient goes through the vision tower.
-    lora = peft.LoraConfig(r=16, target_modules=r".*text_model.*\.(q|v)_proj")
+    lora = peft.LoraConfig(r=16, target_modules=r".*(text|language)_model.*\.(q|v)_proj")
     trainer = trl.GRPOTrainer(
         model,
         reward,
@@ -106,14 +108,22 @@ def time_trl(questions, cap, scratch, dtype, attention, micro_batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("scratch", type=Path, help="a new folder")
     parser.add_argument("--questions", type=int, default=16, help="a multiple of 8")
     parser.add_argument("--cap", type=int, default=64)
+    parser.add_argument("--tiny", action="store_true", help="only check that this runs, on a tiny model")
     options = parser.parse_args()
+    if options.tiny == bool(options.data):
+        parser.error("give either a data file or --tiny")
+    name, settings = MODEL, TRL_SETTINGS
+    if options.tiny:
+        name, settings = str(save_guessing_student(options.scratch / "student")), TRL_SETTINGS[:1]
+        data = write_jsonl(options.scratch / "rows.jsonl", digit_rows(options.scratch, 2))
+        vars(options).update(data=data, questions=1, cap=4)
     *questions, spare = read_questions(options.data, options.questions + 1)
 
-    model = gpro_data.load(MODEL, max_new_tokens=options.cap)
+    model = gpro_data.load(name, prompt="plain", max_new_tokens=options.cap)
     lessons = [Lesson(question, Kind.REASONING, ()) for question in questions]
     ppo = PPO(start_session(model.policy, lessons, model.settings, gpro_data.TrainConfig(), Team()))
     started = time.perf_counter()
@@ -122,10 +132,10 @@ def main():
     print(f"PPO: {ours:.2f} s a rollout of {fmean(step['length'] for step in steps):.0f} tokens", flush=True)
 
     trials = {}
-    for setting in TRL_SETTINGS:
-        trials[setting], _ = time_trl([spare], options.cap, options.scratch, *setting)
+    for setting in settings:
+        trials[setting], _ = time_trl(name, model.settings, [spare], options.scratch, *setting)
         print(f"TRL on one question, {setting}: {trials[setting]:.2f} s a rollout", flush=True)
-    theirs, length = time_trl(questions, options.cap, options.scratch, *min(trials, key=trials.get))
+    theirs, length = time_trl(name, model.settings, questions, options.scratch, *min(trials, key=trials.get))
     print(
         f"TRL at its best: {theirs:.2f} s a rollout of {length:.0f} tokens. PPO is {theirs / ours:.1f} times as fast."
     )

@@ -50,9 +50,14 @@ def share(count: int, total: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("responses", type=Path)
-    path = parser.parse_args().responses
-    rows = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("responses", type=Path, nargs="?")
+    given.add_argument("--tiny", action="store_true", help="only check that this runs, on generated data")
+    options = parser.parse_args()
+    if options.tiny:
+        rows = [WARM_UP | {"response": f"The answer is {n / 10}.", "correct": n == 5} for n in range(20)]
+    else:
+        rows = [json.loads(line) for line in options.responses.read_text(encoding="utf-8").split("\n") if line.strip()]
     logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 
     print("| Grader | Agreement | Wrong responses passed | Rows/s |\n|---|--:|--:|--:|")

@@ -121,12 +121,14 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--rows", type=int, nargs="+", default=[79_000, 790_000])
     parser.add_argument("--rows-per-image", type=int, default=8)
+    parser.add_argument("--tiny", action="store_true", help="only check that this runs, on 100 rows")
     options = parser.parse_args()
+    options.rows, benchmark_items = ([100], 10) if options.tiny else (options.rows, BENCHMARK_ITEMS)
 
-    benchmark = options.scratch / "benchmark.parquet"
+    benchmark = options.scratch / f"benchmark-{benchmark_items}.parquet"
     if not benchmark.exists():
         options.scratch.mkdir(parents=True, exist_ok=True)
-        items = [{"question": f"Item {n}?", "image": picture(f"item{n}")} for n in range(BENCHMARK_ITEMS)]
+        items = [{"question": f"Item {n}?", "image": picture(f"item{n}")} for n in range(benchmark_items)]
         pq.write_table(pa.Table.from_pylist(items), benchmark)
     run("download", "--benchmark", benchmark)
 

@@ -1,10 +1,12 @@
 """`mine` beside a batched `transformers.generate` script that does the same job.
 
-    python benchmarks/local_mining.py QUESTIONS.jsonl [--rows 100] [--model smolvlm-256m]
+    python benchmarks/local_mining.py QUESTIONS.jsonl... [--rows 100] [--model smolvlm-256m]
 
 Both use the same weights, dtype, prompt, pixels, token cap and grader. Loading the model is not timed; reading
 images, grading and (for `mine`) ingesting and storing are. The job is one greedy attempt a row, then four
 sampled attempts on each failure. The greedy-only figure is the script's first phase, and a `mine` of its own.
+
+`mine` encodes an image once for all its questions, so its gain differs from file to file. Quote the smallest.
 """
 
 import argparse
@@ -13,7 +15,11 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import torch
 import transformers
@@ -23,11 +29,13 @@ from gpro_data.core.layout import Layout
 from gpro_data.core.records import Picture, Question
 from gpro_data.data.images import prepare_image
 from gpro_data.grading import Outcome, grade
-from gpro_data.models import backbone
+from gpro_data.models import kv_cache
 from gpro_data.models.catalog import resolve_model
 from gpro_data.models.hub import model_folder
 from gpro_data.models.placement import place_model
 from gpro_data.prompts.templates import student_message
+from support.datasets import digit_rows, write_jsonl
+from support.tiny_models import save_guessing_student
 
 ROLLOUTS = 4
 
@@ -73,64 +81,79 @@ def generate_script(model, processor, ask, rows, batch_size):
     return greedy, time.monotonic() - started, len(failures)
 
 
-def timed_mine(spec, data, rollouts):
+def timed_mine(spec, ask, data, rollouts):
     """Seconds, failures, and the seconds inside the vision tower and the decoder's matrix products."""
     loader, parts = gpro_data.ModelLoader(), Counter()
-    loaded = loader.load(spec).backbone
-    model = loaded.family.model
+    family = loader.load(spec).backbone.family
+    modules = [*family.model.get_decoder().modules(), family.model.get_output_embeddings()]
+    watched = [(family, "encode", "vision tower"), (kv_cache, "attend", "decoder attention")]
+    watched += [(each, "forward", "decoder linear layers") for each in modules if isinstance(each, torch.nn.Linear)]
 
     def clocked(function, part):
-        def call(*arguments):
+        def call(*arguments, **options):
             started = time.perf_counter()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             parts[part] += time.perf_counter() - started
             return result
 
         return call
 
-    loaded.family.encode = clocked(loaded.family.encode, "vision tower")
-    for module in [*model.get_decoder().modules(), model.get_output_embeddings()]:
-        if isinstance(module, torch.nn.Linear):
-            module.forward = clocked(module.forward, "decoder linear layers")
-    attend, backbone.attend = backbone.attend, clocked(backbone.attend, "decoder attention")
-    with tempfile.TemporaryDirectory() as workspace:
+    with tempfile.TemporaryDirectory() as workspace, ExitStack() as patches:
+        for owner, name, part in watched:
+            patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name), part)))
         started = time.monotonic()
-        result = gpro_data.mine(spec.name, data, rollouts=rollouts, workspace=workspace, loader=loader)
-        seconds = time.monotonic() - started
-    backbone.attend = attend
-    return seconds, result.run.failed, parts
+        asking = {"prompt": ask.prompt, "max_new_tokens": ask.max_new_tokens, "rollouts": rollouts}
+        result = gpro_data.mine(spec.name, data, workspace=workspace, loader=loader, **asking)
+        return time.monotonic() - started, result.run.failed, parts
+
+
+def compare_on(file, spec, ask, options, scratch):
+    """How many times as long `generate` takes as `mine`: for the greedy attempts alone, and for the default job."""
+    rows = [json.loads(line) for line in file.read_text(encoding="utf-8").split("\n") if line.strip()][: options.rows]
+    rows = [row | {"image": str(file.resolve().parent / row["image"])} for row in rows]
+    data = write_jsonl(scratch / "chosen.jsonl", rows)
+    print(f"{file}: {len(rows)} rows about {len({row['image'] for row in rows})} images", flush=True)
+
+    seconds, failures, parts = timed_mine(spec, ask, data, ROLLOUTS)
+    print(f"  mine, default job: {seconds:.1f} s, {failures} failures", flush=True)
+    if not torch.cuda.is_available():  # On a GPU, kernels finish after their calls return.
+        print("    " + ", ".join(f"{part} {spent / seconds:.1%}" for part, spent in parts.items()), flush=True)
+    if options.only_mine:
+        return None
+    greedy_seconds, _, _ = timed_mine(spec, ask, data, 0)
+    print(f"  mine, greedy only: {greedy_seconds:.1f} s", flush=True)
+
+    placement, folder = place_model(spec), model_folder(spec.location)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=placement.dtype).to(placement.device)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    greedy, total, failures = generate_script(model, processor, ask, rows, options.batch_size)
+    print(f"  generate, greedy only: {greedy:.1f} s ({greedy / greedy_seconds:.2f} times mine's)")
+    print(f"  generate, default job: {total:.1f} s, {failures} failures ({total / seconds:.2f} times mine's)")
+    return greedy / greedy_seconds, total / seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("questions", type=Path)
-    parser.add_argument("--rows", type=int, default=100)
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("files", type=Path, nargs="*", default=[])
+    given.add_argument("--tiny", action="store_true", help="only check that this runs, on a tiny model")
+    parser.add_argument("--rows", type=int, default=100, help="the first so many of each file")
     parser.add_argument("--model", default="smolvlm-256m")
     parser.add_argument("--batch-size", type=int, default=16, help="sequences in one call of generate")
     parser.add_argument("--only-mine", action="store_true", help="time and profile the default job alone")
     options = parser.parse_args()
 
-    rows = [json.loads(line) for line in options.questions.read_text().splitlines()[: options.rows]]
-    rows = [row | {"image": str(options.questions.resolve().parent / row["image"])} for row in rows]
-    spec = resolve_model(options.model, Layout.at(None))
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder) / "rows.jsonl"
-        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        seconds, failures, parts = timed_mine(spec, data, ROLLOUTS)
-        print(f"mine, default job: {seconds:.1f} s, {failures} failures", flush=True)
-        if not torch.cuda.is_available():  # On a GPU, kernels finish after their calls return.
-            print("  " + ", ".join(f"{part} {spent / seconds:.1%}" for part, spent in parts.items()), flush=True)
-        if options.only_mine:
-            return
-        greedy_seconds, _, _ = timed_mine(spec, data, 0)
-        print(f"mine, greedy only: {greedy_seconds:.1f} s", flush=True)
-
-    placement, folder = place_model(spec), model_folder(spec.location)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=placement.dtype).to(placement.device)
-    processor = transformers.AutoProcessor.from_pretrained(folder)
-    greedy, total, failures = generate_script(model, processor, spec.ask, rows, options.batch_size)
-    print(f"generate, greedy only: {greedy:.1f} s ({greedy / greedy_seconds:.2f} times mine's)")
-    print(f"generate, default job: {total:.1f} s, {failures} failures ({total / seconds:.2f} times mine's)")
+        scratch = Path(folder)
+        if options.tiny:
+            options.model = save_guessing_student(scratch / "student")
+            options.files = [write_jsonl(scratch / f"{n}.jsonl", digit_rows(scratch, 2, first=n)) for n in (0, 2)]
+        spec = resolve_model(options.model, Layout.at(None))
+        ask = spec.asked("plain", 4) if options.tiny else spec.ask
+        ratios = [compare_on(file, spec, ask, options, scratch) for file in options.files]
+    if not options.only_mine:
+        greedy, default = map(min, zip(*ratios, strict=True))
+        print(f"On every file, mine is at least {default:.2f} times as fast ({greedy:.2f} times with no rollouts).")
 
 
 if __name__ == "__main__":

@@ -38,17 +38,21 @@ def describe(model, questions):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path)
-    scratch = parser.parse_args().scratch.resolve()
+    parser.add_argument("--tiny", action="store_true", help="only check that this runs, for one step")
+    options = parser.parse_args()
+    scratch, seeds, rows, tests, config = options.scratch.resolve(), SEEDS, 128, 200, CONFIG
+    if options.tiny:
+        seeds, rows, tests, config = SEEDS[:1], 4, 2, CONFIG.changed(ppo={"steps": 1, "batch_size": 2})
     torch.set_num_threads(1)
     student = save_guessing_student(scratch / "student")
     curriculum, test = (
-        write_rows(scratch / "rows", student, colour_questions(128, seed=0)),
-        colour_questions(200, seed=1),
+        write_rows(scratch / "rows", student, colour_questions(rows, seed=0)),
+        colour_questions(tests, seed=1),
     )
     print(f"base: {describe(student, test)}", flush=True)
     for weight in COST_WEIGHTS:
-        for seed in SEEDS:
-            config = CONFIG.changed(seed=seed, reward={"cost_weight": weight})
+        for seed in seeds:
+            config = config.changed(seed=seed, reward={"cost_weight": weight})
             result = gpro_data.train(curriculum=curriculum, config=config, workspace=scratch / "workspace")
             print(f"cost weight {weight}, seed {seed}: {describe(result.checkpoint, test)}", flush=True)
 

@@ -26,15 +26,30 @@ def words(text):
     return re.findall(r"[^\W_]+|[^\w\s\\]", re.sub(r"(?<!\\)\\n(?![a-z])", "\n", text))
 
 
+def read_rows(folder):
+    virl = [json.loads(line) for line in (folder / "virl39k.jsonl").read_text(encoding="utf-8").splitlines()]
+    return virl, json.loads((folder / "mathv360k.json").read_bytes())
+
+
+def made_up_rows():
+    question = "<image>\nWhich bar is the tallest?\nChoices:\n(A) red\n(B) blue"
+    turns = [{"from": "human", "value": question}, {"from": "gpt", "value": "The answer is B"}]
+    return (
+        [{"question": question, "answer_unboxed": "A", "qid": "K12-1", "source": "K12", "category": "Charts"}],
+        [{"id": "identity_1", "image": "DVQA/1.png", "conversations": turns}],
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    virl = [json.loads(line) for line in (folder / "virl39k.jsonl").read_text().splitlines()]
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("folder", type=Path, nargs="?")
+    given.add_argument("--tiny", action="store_true", help="only check that this runs, on generated data")
+    options = parser.parse_args()
+    virl, mathv = made_up_rows() if options.tiny else read_rows(options.folder)
     virl = [
         row | {"answer": f"\\boxed{{{row['answer_unboxed']}}}", "image": [f"images/{row['qid']}.png"]} for row in virl
     ]
-    mathv = json.loads((folder / "mathv360k.json").read_text())
     originals = {
         "virl39k": [(row["question"], row["answer_unboxed"]) for row in virl],
         "mathv360k": [(asked["value"], said["value"][14:]) for asked, said in (row["conversations"] for row in mathv)],

@@ -7,9 +7,12 @@ Untrained controllers send tokens down the paths at 73/17/10. The two models tak
 
 import argparse
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import torch
 
@@ -21,6 +24,7 @@ from gpro_data.models.checkpoint_format import GPRShape
 from gpro_data.models.decoding import decode
 from gpro_data.models.gpr import GPRModules
 from gpro_data.models.policy import Policy
+from support.tiny_models import save_guessing_student
 
 
 def main():
@@ -29,9 +33,13 @@ def main():
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--tiny", action="store_true", help="only check that this runs, on a tiny model")
     options = parser.parse_args()
 
-    model = gpro_data.load(options.model)
+    with tempfile.TemporaryDirectory() as folder:
+        if options.tiny:
+            vars(options).update(model=save_guessing_student(Path(folder)), batch=2, tokens=4, turns=1)
+        model = gpro_data.load(options.model)
     reader, backbone = model.policy.reader, model.policy.backbone
     backbone.stop_tokens = {-1}  # Every row stays in the batch to the end.
     messages = []

@@ -41,6 +41,9 @@ def serve(listener, latency, clock):
         try:
             while True:
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
+                if head.startswith(b"get "):  # It has no list of models.
+                    writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+                    continue
                 await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
                 clock[1] = clock[1] or time.time()
                 await asyncio.sleep(latency)
@@ -69,10 +72,10 @@ def rate_of(client, latency):
     return result, clock[0] / (clock[2] - clock[1])
 
 
-async def bare_loop(url, image):
+async def bare_loop(url, image, count):
     data_url = "data:image/png;base64," + base64.b64encode(image.read_bytes()).decode()
     content = [{"type": "image_url", "image_url": {"url": data_url}}, {"type": "text", "text": "What is the total?"}]
-    requests = iter(range(BARE_REQUESTS))
+    requests = iter(range(count))
     async with openai.AsyncOpenAI(base_url=url, api_key="none") as client:
 
         async def worker():
@@ -100,14 +103,19 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--rows-per-image", type=int, default=8)
     parser.add_argument("--latency", type=float, default=0.2)
+    parser.add_argument("--tiny", action="store_true", help="only check that this runs, on 16 rows")
     options = parser.parse_args()
+    bare_requests = BARE_REQUESTS
+    if options.tiny:
+        options.rows, options.latency, bare_requests = [16], 0, 16
 
     options.scratch.mkdir(parents=True, exist_ok=True)
     for number in range(max(options.rows) // options.rows_per_image + 1):
         Image.frombytes("RGB", (140, 112), random.Random(number).randbytes(47_040)).save(
             options.scratch / f"{number}.png"
         )
-    _, bare = rate_of(lambda url: asyncio.run(bare_loop(url, options.scratch / "0.png")), options.latency)
+    image = options.scratch / "0.png"
+    _, bare = rate_of(lambda url: asyncio.run(bare_loop(url, image, bare_requests)), options.latency)
     print(f"bare loop: {bare:.0f} requests/s", flush=True)
 
     data, workspace = options.scratch / "rows.jsonl", options.scratch / "workspace"
