@@ -6,13 +6,14 @@ from pathlib import Path
 
 import httpx2
 from huggingface_hub import constants
-from huggingface_hub.errors import DryRunError, HFValidationError
+from huggingface_hub.errors import DryRunError, HFValidationError, XetDownloadError
 
 from .errors import GproError
 
 log = logging.getLogger(__name__)
 
-HUB_ERRORS = (OSError, HFValidationError, DryRunError, httpx2.TransportError)
+# Xet, which fetches the large files, reports most failures as a plain RuntimeError.
+HUB_ERRORS = (OSError, RuntimeError, HFValidationError, DryRunError, XetDownloadError, httpx2.HTTPError)
 
 
 def size_text(size: float) -> str:

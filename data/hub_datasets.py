@@ -41,7 +41,7 @@ def load_splits(name: str, config: str | None) -> dict[str, Any]:
             announce_download(name, size, needed=(size or 0) + (builder.info.dataset_size or 0))
         builder.download_and_prepare()
         return dict(builder.as_dataset())
-    except (*HUB_ERRORS, DatasetsError, ValueError, RuntimeError) as error:
+    except (*HUB_ERRORS, DatasetsError, ValueError) as error:
         raise GproError(
             f"Cannot load the data set {name}. Check its name and the network; pick a part with "
             f"NAME:SPLIT or NAME:CONFIG:SPLIT ({first_line(error)})"

@@ -5,9 +5,11 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import DryRunFileInfo, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 
 from ..core.downloads import HUB_ERRORS, announce_download
@@ -16,6 +18,16 @@ from .checkpoint_format import DESCRIPTION_FILE
 
 # No pickled weights, and none of the exports to other formats that some repositories also hold.
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+
+
+class _HiddenBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _listed(hub_id: str, patterns: list[str]) -> list[DryRunFileInfo]:
+    """Without the library's progress bars, which would speak of a dry run in the middle of a real download."""
+    return snapshot_download(hub_id, allow_patterns=patterns, dry_run=True, tqdm_class=_HiddenBar)
 
 
 @contextmanager
@@ -59,7 +71,7 @@ def model_folder(location: str) -> Path:
             cached = Path(snapshot_download(location, allow_patterns=_MODEL_FILES, local_files_only=True))
             if _is_whole(cached):
                 return cached
-        files = snapshot_download(location, allow_patterns=_MODEL_FILES, dry_run=True)
+        files = _listed(location, _MODEL_FILES)
         announce_download(location, sum(file.file_size or 0 for file in files if file.will_download))
         return Path(snapshot_download(location, allow_patterns=_MODEL_FILES))
 
@@ -77,7 +89,7 @@ def parameter_count(location: str) -> int:
                 raise GproError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
         return count
     with _explained(location):
-        files = snapshot_download(location, allow_patterns="*.safetensors", dry_run=True)
+        files = _listed(location, ["*.safetensors"])
     return sum(file.file_size or 0 for file in files) // 2  # Published weights are nearly always 16-bit.
 
 

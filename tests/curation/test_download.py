@@ -37,6 +37,33 @@ def parquet_repository(folder, split, question, seed, config="default", column="
     return folder
 
 
+def run_against(server, home, commands):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": server.url.removesuffix("/v1"), "HF_HOME": str(home)}
+    environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_XET_TELEMETRY_ENABLED": "0"}
+    arguments = [sys.executable, "-c", SCRIPT, json.dumps([command.split() for command in commands])]
+    return subprocess.run(arguments, env=environment, capture_output=True, text=True)
+
+
+def test_a_failed_xet_download_is_one_line_and_no_download_speaks_of_a_dry_run(tmp_path, serve):
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text('{"model_type": "qwen2_5_vl"}')
+    (model / "model.safetensors").write_bytes(b"weights")
+    hub_id, *_, split = BENCHMARKS["mathvision"].split(":")
+    repositories = {
+        "Qwen/Qwen2.5-VL-7B-Instruct": model,
+        PUBLICATIONS["virl39k"].hub_id: lay_out(tmp_path / "virl39k", "virl39k", [RECORDS["virl39k"](0)]),
+        "lab/shapes": parquet_repository(tmp_path / "shapes", "train", "How many corners?", "shapes"),
+        hub_id: parquet_repository(tmp_path / "mathvision", split, "Which one?", "mathvision"),
+    }
+    wanted = ["--model qwen2.5-vl-7b", "--data virl39k", "--data lab/shapes", "--benchmark mathvision"]
+    commands = [f"download {each}" for each in wanted]
+    done = run_against(serve(hub(repositories, broken_xet=True)), tmp_path / "home", commands)
+    assert "Traceback" not in done.stderr and "dry-run" not in done.stderr, done.stderr
+    errors = [line for line in done.stderr.splitlines() if "Error: Cannot" in line]
+    assert (done.returncode, len(errors)) == (1, 4) and all("400" in line for line in errors), done.stderr
+
+
 def test_after_download_everything_is_ingested_and_checked_with_the_network_off(tmp_path, serve):
     repositories = {
         publication.hub_id: lay_out(tmp_path / name, name, [RECORDS[name](number) for number in range(3)])
@@ -50,12 +77,8 @@ def test_after_download_everything_is_ingested_and_checked_with_the_network_off(
     repositories["lab/shapes"] = parquet_repository(tmp_path / "shapes", "train", "How many corners?", "shapes")
     server = serve(hub(repositories))
 
-    def run(*commands, **variables):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
-        environment |= {"HF_ENDPOINT": server.url.removesuffix("/v1"), "HF_HOME": str(tmp_path / "home")}
-        environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        arguments = [sys.executable, "-c", SCRIPT, json.dumps([command.split() for command in commands])]
-        done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    def run(*commands):
+        done = run_against(server, tmp_path / "home", commands)
         assert done.returncode == 0, done.stderr
         return done.stderr
 

@@ -1,4 +1,4 @@
-"""Enough of the Hugging Face hub's HTTP API, on loopback, to serve data sets from folders."""
+"""Enough of the Hugging Face hub's HTTP API, on loopback, to serve data sets and models from folders."""
 
 import hashlib
 import re
@@ -9,8 +9,11 @@ from .chat_server import Response
 COMMIT = "c" * 40
 
 
-def hub(repositories):
-    """A `respond` function for ChatServer. `repositories` maps a data set's id to its folder."""
+def hub(repositories, broken_xet=False):
+    """A `respond` function for ChatServer. `repositories` maps an id to its folder.
+
+    With `broken_xet`, large kinds of file are said to be in Xet storage, which is this server too, and fails.
+    """
 
     def entry(folder, path):
         name = path.relative_to(folder).as_posix()
@@ -28,7 +31,15 @@ def hub(repositories):
 
     def respond(request):
         url = urlsplit(request.path)
-        found = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", unquote(url.path))
+        origin = f"http://{request.headers['host']}"
+        if url.path == "/xet-token" or "/xet-read-token/" in url.path:
+            access = {"X-Xet-Cas-Url": f"{origin}/xet", "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": 2**32}
+            return Response({"casUrl": f"{origin}/xet", "accessToken": "t", "exp": 2**32}, headers=access)
+        if url.path.startswith("/xet/"):
+            return Response({}, 400)
+        found = re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", unquote(url.path)
+        )
         if not found or found[1] not in repositories:
             return missing("RepoNotFound")
         folder, action = repositories[found[1]], found[2]
@@ -43,7 +54,10 @@ def hub(repositories):
             listed = path.rglob("*") if "recursive=true" in url.query.lower() else path.iterdir()
             return Response([entry(folder, each) for each in listed])
         if action == "resolve" and path.is_file():
-            return Response(path.read_bytes(), 200, {"X-Repo-Commit": COMMIT, "ETag": entry(folder, path)["oid"]})
+            headers = {"X-Repo-Commit": COMMIT, "ETag": entry(folder, path)["oid"]}
+            if broken_xet and path.suffix in (".safetensors", ".parquet", ".zip", ".tar"):
+                headers |= {"X-Xet-Hash": "a" * 64, "X-Xet-Refresh-Route": f"{origin}/xet-token"}
+            return Response(path.read_bytes(), 200, headers)
         return missing("EntryNotFound")
 
     return respond
