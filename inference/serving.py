@@ -120,7 +120,10 @@ def chat_app(assistant: Assistant, key: str | None) -> web.Application:
     async def complete(request: web.Request) -> web.Response:
         if request.content_type != "application/json":  # A web page can send no such request unasked.
             return _error(415, "Send Content-Type: application/json.")
-        asked = ChatRequest.model_validate_json(await request.read())
+        try:
+            asked = ChatRequest.model_validate_json(await request.read())
+        except (ConnectionError, web.RequestPayloadError):  # The client hung up, or its encoding is broken.
+            return _error(400, "The request's body did not arrive whole.")
         message, temperature = await asyncio.to_thread(asked.conversation), asked.temperature or 0
         cap = asked.max_completion_tokens or asked.max_tokens or assistant.settings.max_new_tokens
         # Routes may be sampled too, so a greedy request gets a fixed seed, and with it the same answer each time.

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import openai
 import pytest
+from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 import gpro_data
@@ -136,3 +137,29 @@ def test_with_a_key_only_its_holders_are_answered(student):
             ]
 
     assert asyncio.run(statuses()) == [200, 401]
+
+
+def test_a_client_that_hangs_up_mid_upload_leaves_no_traceback(student, caplog):
+    async def hang_up():
+        app, handled = chat_app(gpro_data.load(student), None), asyncio.Event()
+
+        @web.middleware
+        async def watch(request, handler):
+            writer.close()
+            try:
+                return await handler(request)
+            finally:
+                handled.set()
+
+        app.middlewares.insert(0, watch)
+        runner = web.AppRunner(app)  # As `serve` runs it. A TestServer would cancel the handler instead.
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        _, writer = await asyncio.open_connection(*runner.addresses[0])
+        headers = b"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: 999"
+        writer.write(b"POST /v1/chat/completions HTTP/1.1\r\n" + headers + b"\r\n\r\n{")
+        await asyncio.wait_for(handled.wait(), 60)
+        await runner.cleanup()
+
+    asyncio.run(hang_up())
+    assert "Traceback" not in caplog.text
