@@ -3,15 +3,15 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 from pydantic import BaseModel
 
 from ..core.errors import RowError
 from ..core.settings import ImageFit
-from ..inference.chat import ChatReply, Json
-from ..inference.client import OUT_OF_MONEY
+from ..inference.chat import ChatReply
 from ..inference.prices import BATCH_DISCOUNT
+from ..inference.transport import ErrorReply
 from .failures import Failure, Label
 from .teacher import Teacher
 
@@ -49,12 +49,16 @@ class Packer:
     def is_done(self) -> bool:
         return self._next is None
 
-    def pack(self, max_tokens: float, affordable: Callable[[float], bool]) -> BatchFile:
+    @property
+    def next_tokens(self) -> int:
+        return self._next.input_tokens if self._next else 0
+
+    def pack(self, max_tokens: float, affordable: Callable[[float], bool], max_requests: int | None) -> BatchFile:
         """As many requests as every limit allows, which may be none."""
         file = BatchFile()
         while (
             (line := self._next) is not None
-            and len(file.sample_ids) < MAX_REQUESTS
+            and len(file.sample_ids) < (max_requests or MAX_REQUESTS)
             and len(file.content) + len(line.content) <= MAX_BYTES
             and file.input_tokens + line.input_tokens <= max_tokens
             and affordable(file.worst_case + line.worst_case)
@@ -87,21 +91,20 @@ class Packer:
 
 class _Response(BaseModel):
     status_code: int
-    body: Json | None = None
+    body: Any = None
 
 
 class _Result(BaseModel):
     custom_id: str
     response: _Response | None = None
-    error: Json | None = None
+    error: Any = None
 
 
 @dataclass
 class BatchResults:
-    """A row that expired or met a server error is in neither mapping, and so is pending again."""
+    """A row that expired or met a server error has no entry in `labels`, and so is pending again."""
 
     labels: dict[str, Label] = field(default_factory=dict)
-    rejections: dict[str, Label] = field(default_factory=dict)
     dollars: float | None = 0.0  # None if any reply did not say what it used.
     out_of_money: bool = False
 
@@ -109,18 +112,22 @@ class BatchResults:
         self, content: bytes, teacher: Teacher, failures: Mapping[str, Failure], redact: Callable[[str], str]
     ) -> None:
         for line in filter(bytes.strip, content.splitlines()):
-            result = _Result.model_validate(json.loads(line))
-            status, body = (result.response.status_code, result.response.body or {}) if result.response else (0, {})
-            error = body.get("error") or result.error or {}
-            if status == 200:
-                self._add_reply(result.custom_id, body, teacher, failures)
-            elif OUT_OF_MONEY & {error.get("code"), error.get("type")}:
+            try:
+                result = _Result.model_validate(json.loads(line))
+            except ValueError:  # It names no row, but may have been billed.
+                self.dollars = None
+                continue
+            response = result.response or _Response(status_code=0)
+            if response.status_code == 200:
+                self._add_reply(result.custom_id, response.body, teacher, failures)
+                continue
+            error = ErrorReply(response.status_code, json.dumps(response.body or result.error).encode(), {})
+            if error.is_out_of_money:
                 self.out_of_money = True
-            elif status in (400, 413, 422):
-                said = redact(str(error.get("message")))[:300]
-                self.rejections[result.custom_id] = Label(problem="rejected request", evidence=said)
+            elif error.status in (400, 413, 422) or error.is_too_large:
+                self.labels[result.custom_id] = Label(problem="rejected request", evidence=redact(str(error))[:300])
 
-    def _add_reply(self, sample_id: str, body: Json, teacher: Teacher, failures: Mapping[str, Failure]) -> None:
+    def _add_reply(self, sample_id: str, body: object, teacher: Teacher, failures: Mapping[str, Failure]) -> None:
         try:
             reply = ChatReply.model_validate(body)
         except ValueError:

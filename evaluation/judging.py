@@ -14,6 +14,7 @@ from ..core.progress import Progress
 from ..inference.budget import Budget
 from ..inference.chat import substitutes
 from ..inference.endpoints import openai_endpoint, server_endpoint
+from ..inference.junk import JunkGuard
 from ..inference.prices import dollars_text, read_catalogue, steady_parameters
 from ..prompts.templates import builtin_template, render
 from ..store.database import Store
@@ -30,6 +31,7 @@ WHERE case_key IS NOT NULL AND list_contains($evaluations, evaluation_id)
     AND case_key NOT IN (SELECT case_key FROM judgements WHERE judge = $judge)
 ORDER BY case_key
 """
+_REPLIES = "SELECT DISTINCT reply FROM judgements WHERE judge = ?"
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,19 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
                 store.write(charges=charges)
             if (score := read_mark(said := reply.choices[0].message.content or "")) is not None:
                 break
-        unreadable.append(score is None)
         row = {"case_key": case["case_key"], "judge": model, "score": score or 0.0, "reply": said, "judged_at": now()}
-        store.write(judgements=[row])
-        progress.advance()
+        if score is None:
+            guard.hold(row, _no_marks(model, said), paid_replies=_TRIES)
+        else:
+            guard.note_good()
+            keep([row, *guard.release()])
+        if guard.must_stop and guard.verdict:
+            raise guard.verdict
+
+    def keep(rows: Sequence[Row]) -> None:
+        unreadable.extend(row for row in rows if read_mark(row["reply"]) is None)
+        store.write(judgements=rows)
+        progress.advance(len(rows))
 
     with claim(store.layout.root / f"judge-{content_key(model)}.lock", f"Judging by {model}"):
         if not (cases := store.rows(_PENDING, {"evaluations": list(evaluation_ids), "judge": model})):
@@ -100,9 +111,23 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
                 else "at a price not known here"
             )
             require_consent(f"Send {len(cases):,} answers to {model} at {endpoint.hosts}, {cost}?")
-        client, unreadable = ChatClient(endpoint, _CONCURRENCY), list[bool]()
+        client, unreadable = ChatClient(endpoint, _CONCURRENCY), list[Row]()
         metered = MeteredClient(client, store, Budget(store, model, None), price)
+        guard = JunkGuard[Row](any(read_mark(row["reply"]) is not None for row in store.rows(_REPLIES, [model])))
         with store.draining(), Progress("Judging", len(cases), unit="answers") as progress:
-            work_through(client, cases, mark)
-    if any(unreadable):
-        log.warning("%s gave no readable mark for %d answers, which count as 0.", model, sum(unreadable))
+            try:
+                work_through(client, cases, mark)
+            finally:
+                if rows := guard.release():
+                    keep(rows)
+    if guard.verdict:
+        raise guard.verdict
+    if unreadable:
+        log.warning("%s gave no readable mark for %d answers, which count as 0.", model, len(unreadable))
+
+
+def _no_marks(model: str, example: str) -> GproError:
+    return GproError(
+        f"The replies of {model} hold no mark, so those answers stay unjudged. "
+        f"Check --judge, then run again (it said {example[:80]!r})"
+    )

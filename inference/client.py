@@ -17,7 +17,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 from ..core.errors import GproError, RowError
 from .chat import ChatReply, Json
 from .endpoints import Endpoint, host_of
-from .transport import ConnectionLost, ErrorReply, NotConnected, Transport
+from .transport import ConnectionLost, ErrorReply, Garbled, NotConnected, Transport
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -28,13 +28,6 @@ T = TypeVar("T")
 # Wraps each sending of a request, retries included, so that it can be paid for.
 Meter = Callable[[], AbstractAsyncContextManager[None]]
 
-OUT_OF_MONEY = {
-    "insufficient_quota",
-    "credit_balance_exhausted",
-    "organization_spend_limit_exceeded",
-    "project_spend_limit_exceeded",
-    "organization_usage_limit_exceeded",
-}
 _REFUSAL = re.compile(
     r"(?i)unsupported|not support|unexpected|unknown|unrecogni[sz]ed|not permitted|must be (?:1|one)\b"
     r"|only (?:one|1|n ?= ?1)\b|cannot be greater|invalid value|not enabled|is deprecated"
@@ -42,6 +35,7 @@ _REFUSAL = re.compile(
 # Servers' own words for a parameter.
 _OTHER_NAMES = {"json_schema": "response_format", "n_cmpl": "n", "Multiple candidates": "n", "candidateCount": "n"}
 _LONGEST_RETRY_AFTER = 3600.0
+_PAUSE_WORTH_TELLING = 10.0
 
 
 @dataclass(frozen=True)
@@ -65,6 +59,10 @@ class NoSuchModel(GproError):
     pass
 
 
+class NotFound(NoSuchModel):
+    """HTTP 404. In a call about a stored batch or file, it is that which is missing."""
+
+
 class Stopping(Exception):
     """The job is ending, so the request was not sent."""
 
@@ -81,8 +79,13 @@ class _Server:
     host: str
     busy: int = 0
     failures: int = 0
+    garbled: int = 0  # Those of its failures that were a garbled reply.
     resting_until: float = 0.0
     refused: set[str] = field(default_factory=set)  # Optional parameters that it does not take.
+
+    def is_ready(self, now: float) -> bool:
+        """A garbled reply may be billed, so after one the server gets a single request at a time."""
+        return self.resting_until <= now and not (self.garbled and self.busy)
 
 
 class ChatClient:
@@ -171,9 +174,9 @@ class ChatClient:
     async def _free_server(self) -> _Server:
         while not self.stopping:
             now = time.monotonic()
-            if ready := [server for server in self._servers if server.resting_until <= now]:
+            if ready := [server for server in self._servers if server.is_ready(now)]:
                 return min(ready, key=lambda server: server.busy)
-            await self.sleep(min(server.resting_until for server in self._servers) - now)
+            await self.sleep(max(min(server.resting_until for server in self._servers) - now, 0.02))
         raise Stopping
 
     async def _attempt(self, request: Callable[[_Server], Awaitable[T]]) -> T:
@@ -184,6 +187,9 @@ class ChatClient:
                 reply = await request(server)
             except NotConnected as error:
                 raise self._trouble(server, str(error), counts=False, rest=None) from None
+            except Garbled as error:
+                self._ever_connected = True
+                raise self._garbled(server, str(error)) from None
             except ConnectionLost as error:
                 self._ever_connected = True
                 raise self._trouble(server, str(error), counts=True, rest=self._rest_if_others_can_work()) from None
@@ -192,8 +198,19 @@ class ChatClient:
                 raise self._meaning_of(error, server) from None
             finally:
                 server.busy -= 1
-        server.failures, self._last_reply, self._ever_connected = 0, time.monotonic(), True
+        server.failures = server.garbled = 0
+        self._last_reply, self._ever_connected = time.monotonic(), True
         return reply
+
+    def _garbled(self, server: _Server, why: str) -> Exception:
+        server.garbled += server.resting_until <= time.monotonic()
+        # More than one request's attempts, so that no single row can stop the run.
+        if all(each.garbled > self._patience.attempts for each in self._servers):
+            return GproError(
+                f"{self._endpoint.hosts} does not answer as an OpenAI-compatible server: {why}. "
+                "Check the URL, and any gateway or proxy on the way, then run again."
+            )
+        return self._trouble(server, why, counts=True, rest=None)
 
     def _rest_if_others_can_work(self) -> float | None:
         """A broken server fails fast, so it would always be the least busy and draw every retry."""
@@ -201,13 +218,16 @@ class ChatClient:
 
     def _meaning_of(self, error: ErrorReply, server: _Server) -> Exception:
         status, said = error.status, self._endpoint.redact(str(error))[:300]
-        if status == 402 or OUT_OF_MONEY & error.codes:
+        if error.is_out_of_money:
             return GproError(f"The account at {server.host} is out of quota. Add credit, then run the command again.")
         if status in (401, 403):
             return GproError(f"{server.host} refused the key (HTTP {status}). Check {self._endpoint.key_variable}.")
+        if status == 407:
+            return GproError("The proxy asks for a login (HTTP 407). Check the user name and password in its URL.")
         if status < 400 or status in (404, 405) or "model_not_found" in error.codes:
-            return NoSuchModel(f"{server.host} has no such model or path. Check the name and the URL ({status} {said})")
-        if status in (429, 502, 503):
+            kind = NotFound if status == 404 else NoSuchModel
+            return kind(f"{server.host} has no such model or path. Check the name and the URL ({status} {said})")
+        if status in (429, 502, 503) and not error.is_too_large:
             return self._trouble(server, f"HTTP {status}: {said}", counts=status != 429, rest=_retry_after(error))
         if status >= 500 or status in (408, 409):
             return self._trouble(server, f"HTTP {status}: {said}", counts=True, rest=self._rest_if_others_can_work())
@@ -217,6 +237,11 @@ class ChatClient:
     def _trouble(self, server: _Server, why: str, *, counts: bool, rest: float | None) -> Exception:
         """Rest the server for all workers: for `rest` seconds, or if that is None, longer at each failure."""
         now, why = time.monotonic(), self._endpoint.redact(why)
+        if rest is not None and now + rest >= max(now, server.resting_until) + _PAUSE_WORTH_TELLING:
+            until = time.strftime("%H:%M:%S", time.localtime(time.time() + rest))
+            log.warning(
+                "%s asks for a pause, so it gets no request for %d s, until %s (%s)", server.host, rest, until, why
+            )
         if server.resting_until <= now:  # Requests that fail together are one failure.
             server.failures += 1
             if rest is None and server.failures == 1 and (self._ever_connected or len(self._servers) > 1):
@@ -233,8 +258,8 @@ class ChatClient:
 def _parsed(content: bytes) -> ChatReply:
     try:
         return ChatReply.model_validate(json.loads(content))
-    except ValueError:
-        raise ConnectionLost("its reply is not a chat completion") from None
+    except (ValueError, RecursionError):
+        raise Garbled("its reply is not a chat completion") from None
 
 
 def _refused_parameters(error: ErrorReply, sent: set[str]) -> set[str]:

@@ -1,6 +1,8 @@
 """Where OpenAI-protocol requests go, and which key may go with them."""
 
 import ipaddress
+import re
+import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -31,7 +33,8 @@ class Endpoint:
         return all(is_loopback(urlsplit(url).hostname or "") for url in self.urls)
 
     def redact(self, text: str) -> str:
-        """Servers sometimes quote the key in an error."""
+        """Servers sometimes quote the key in an error, and HTTP libraries a proxy's URL with its password."""
+        text = re.sub(r"(?<=://)[^/\s]*@", "", text)
         return text.replace(self.key, "[key]") if self.key else text
 
 
@@ -46,14 +49,33 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _base_url(url: str) -> str:
+def proxy_for(url: str) -> str | None:
+    """The proxy that the environment names for `url`. It may hold a password, so it is never shown."""
+    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    scheme = parts.scheme if parts.scheme in proxies else "all"
+    if scheme not in proxies or is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    proxy = proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}"
+    if not _is_web_address(proxy) or "@" in "".join(urlsplit(proxy)[2:]):  # An unescaped / ? or # ends the host.
+        raise GproError(
+            f"Cannot use the proxy in {scheme.upper()}_PROXY. Set {parts.scheme.upper()}_PROXY to an HTTP proxy, as "
+            f"http://USER:PASSWORD@HOST:PORT with the password percent-encoded, or add {parts.hostname} to NO_PROXY."
+        )
+    return proxy
+
+
+def _is_web_address(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
-        valid = False
-    if not valid:
+        return False
+
+
+def _base_url(url: str) -> str:
+    if not _is_web_address(url):
         raise UsageError("Give the server's address as a URL, such as http://localhost:8000/v1.")
+    parts = urlsplit(url)
     if parts.username or parts.query:  # Addresses are shown and stored, so they must hold no secret.
         raise UsageError("Leave the password or query out of the server's URL, and set GPRO_SERVER_API_KEY instead.")
     return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()

@@ -49,7 +49,8 @@ class Price(StrictModel):
         if usage is None or usage.prompt_tokens is None or usage.completion_tokens is None:
             return None
         details = usage.prompt_tokens_details or PromptDetails()
-        saved = (details.cached_tokens or 0) * (0 if self.cached_input is None else self.input - self.cached_input)
+        discount = 0 if self.cached_input is None else max(self.input - self.cached_input, 0)
+        saved = (details.cached_tokens or 0) * discount
         written = CACHE_WRITE_SURCHARGE * (details.cache_write_tokens or 0)
         return self.dollars(usage.prompt_tokens + written, usage.completion_tokens) - saved / 1e6
 
@@ -67,24 +68,31 @@ class Catalogue(StrictModel):
         return self.models.get(model) or self.models.get(re.sub(r"-\d{4}-\d\d-\d\d$", "", model))
 
 
+class _Overrides(StrictModel):
+    aliases: dict[str, str] = {}
+    models: dict[str, dict[str, Any]] = {}
+
+
 def read_catalogue(overrides: Path) -> Catalogue:
+    """A field that `overrides` leaves out keeps its shipped value."""
     shipped = Catalogue.model_validate(tomllib.loads(files(__package__).joinpath("teachers.toml").read_text("utf-8")))
     if not overrides.is_file():
         return shipped
     try:
-        own = Catalogue.model_validate(tomllib.loads(overrides.read_text(encoding="utf-8-sig")))
+        own = _Overrides.model_validate(tomllib.loads(overrides.read_text(encoding="utf-8-sig")))
+        changed = {model: dict(shipped.price_of(model) or {}) | fields for model, fields in own.models.items()}
+        return Catalogue.model_validate({"aliases": shipped.aliases | own.aliases, "models": shipped.models | changed})
     except ValidationError as error:
         raise UsageError(f"Fix {overrides}: {first_problem(error)}.") from error
     except ValueError as error:
         raise UsageError(f"{overrides} is not TOML in UTF-8: {first_line(error)}.") from error
-    return Catalogue(aliases=shipped.aliases | own.aliases, models=shipped.models | own.models)
 
 
 def steady_parameters(endpoint: Endpoint | None, price: Price | None) -> Json:
     """For a teacher's or a judge's request. Hosted models may keep requests, and refuse a temperature."""
-    if price is None and not (endpoint and endpoint.is_openai):
-        return {"temperature": 0}
-    return {"store": False, **(price.parameters if price else {})}
+    is_openai, parameters = bool(endpoint and endpoint.is_openai), price.parameters if price else {}
+    greedy = {} if is_openai or parameters else {"temperature": 0}
+    return greedy | ({"store": False} if is_openai or price else {}) | parameters
 
 
 def dollars_text(dollars: float) -> str:

@@ -3,6 +3,7 @@ import pytest
 import gpro_data
 from gpro_data.attribution import batches
 from gpro_data.store.database import Store
+from support.failures import mine_failures
 from support.openai_server import MODEL
 
 
@@ -104,3 +105,68 @@ def test_a_batch_that_is_refused_holds_back_no_rows_and_no_money(mined, openai_a
     with pytest.raises(gpro_data.GproError, match="out of quota"):
         label()
     assert (gpro_data.status().open_batches, gpro_data.status().spending) == (0, 0)
+
+
+def completed(fake):
+    return sum(batch["status"] == "completed" for batch in fake.batches)
+
+
+def test_a_queue_that_other_jobs_filled_for_a_while_is_used_in_full_again(tmp_path, openai_at, assert_each_paid_once):
+    mine_failures(tmp_path, 65)
+    fake = openai_at(endings=["over the limit"] * 6)
+    label()
+    assert completed(fake) <= 8
+    assert_each_paid_once(fake)
+
+
+def test_a_small_open_batch_is_not_taken_for_the_queues_limit(tmp_path, openai_at, monkeypatch, assert_each_paid_once):
+    mine_failures(tmp_path, 42)
+    fake = openai_at(queue_requests=30)
+    label(limit=1)
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr(batches._Batcher, "_collect_if_ended")
+        label(limit=2)
+    fake._work["batch_1"]["polls"] = -3  # It outlasts the refusal of the next one.
+    label()
+    assert completed(fake) <= 5
+    assert_each_paid_once(fake)
+
+
+def test_a_limit_that_the_refusal_states_is_kept_to(tmp_path, openai_at):
+    mine_failures(tmp_path, 30)
+    fake = openai_at(queue_requests=10)
+    fake.queue_message = "Enqueued token limit reached for m in organization o. Limit: 6,000 enqueued tokens."
+    label()
+    assert len(fake.batches) - completed(fake) == 1
+
+
+def test_a_queue_that_stays_full_stops_the_run(tmp_path, openai_at):
+    mine_failures(tmp_path, 8)
+    fake = openai_at(queue_requests=0)
+    with pytest.raises(gpro_data.GproError, match="no room"):
+        label()
+    assert len(fake.batches) <= 5 and gpro_data.status().spending == 0
+
+
+def test_rows_whose_results_were_deleted_can_be_sent_again(tmp_path, openai_at, query):
+    mine_failures(tmp_path, 3)
+    fake = openai_at(endings=["deleted"])
+    with pytest.raises(gpro_data.GproError, match="results of batch_0 were deleted"):
+        label()
+    assert (label().remaining, fake.billed.total()) == (0, 6)
+    assert query("SELECT dollars, of_which_unsettled FROM spending") == [(pytest.approx(fake.dollars), 0)]
+
+
+@pytest.mark.parametrize("comes_back", [True, False], ids=["another project's key", "gone"])
+def test_a_batch_that_the_server_does_not_know_blocks_no_rows(tmp_path, openai_at, monkeypatch, comes_back):
+    mine_failures(tmp_path, 3)
+    fake = openai_at()
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr(batches._Batcher, "_collect_if_ended")
+        label()
+    fake.batches[0]["id"] = "hidden"
+    with pytest.raises(gpro_data.GproError, match="does not know batch_0"):
+        label()
+    if comes_back:
+        fake.batches[0]["id"] = "batch_0"
+    assert (label().remaining, len(fake.batches)) == (0, 1 if comes_back else 2)

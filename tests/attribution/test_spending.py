@@ -1,9 +1,12 @@
 import pytest
 
 import gpro_data
+from gpro_data.attribution.teacher import choose_teacher
+from gpro_data.core.layout import Layout
 from gpro_data.inference.chat import Usage
 from gpro_data.inference.prices import Price, read_catalogue
 from support.chat_server import completion, failure, judgement
+from support.failures import mine_failures
 from support.openai_server import DOLLARS_EACH, MODEL
 
 
@@ -70,3 +73,38 @@ def test_a_cap_on_a_model_of_unknown_price_is_refused(mined, serve):
     with pytest.raises(gpro_data.GproError, match=r"teachers\.toml"):
         gpro_data.attribute("judge", servers=[server.url], max_cost=1)
     assert server.requests == []
+
+
+@pytest.mark.parametrize("model", [MODEL, f"{MODEL}-2026-11-03", "gpt-4o"])
+@pytest.mark.parametrize("fields", [{"input": 3}, {"input": 3, "output": 7}])
+def test_overriding_a_price_changes_nothing_else(tmp_path, model, fields):
+    layout = Layout.at(tmp_path)
+    before = choose_teacher(model, layout)
+    layout.teachers_file.write_text("\n".join([f'[models."{model}"]', *(f"{k} = {v}" for k, v in fields.items())]))
+    after = choose_teacher(model, layout)
+    assert (after.key, dict(after.price)) == (before.key, dict(before.price) | fields)
+
+
+def test_a_new_model_needs_both_prices(tmp_path):
+    (tmp_path / "teachers.toml").write_text("[models.mine]\ninput = 3")
+    with pytest.raises(gpro_data.GproError, match=r"Fix .*models\.mine\.output"):
+        read_catalogue(tmp_path / "teachers.toml")
+
+
+def test_giving_a_served_teacher_a_price_keeps_it_greedy(tmp_path, serve):
+    mine_failures(tmp_path, 1)
+    Layout.at(None).teachers_file.write_text("[models.judge]\ninput = 1\noutput = 1")
+    server = serve(lambda request: completion(judgement()))
+    gpro_data.attribute("judge", servers=[server.url], yes=True)
+    assert server.requests[-1].body.get("temperature") == 0
+
+
+def test_reasoning_that_shows_only_in_the_total_counts_against_the_cap(tmp_path, serve):
+    mine_failures(tmp_path, 10)
+    Layout.at(None).teachers_file.write_text("[models.judge]\ninput = 0\noutput = 100")
+    reply = completion(judgement(), usage=(100, 20))
+    reply.body["usage"]["total_tokens"] = 1100
+    server = serve(lambda request: reply)
+    with pytest.raises(gpro_data.GproError, match="raise --max-cost"):
+        gpro_data.attribute("judge", servers=[server.url], max_cost=0.35, reply_tokens=50, concurrency=1, yes=True)
+    assert (len(server.requests), gpro_data.status().spending) == (3, pytest.approx(0.3))

@@ -5,10 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from gpro_data.inference.client import ChatClient
+from gpro_data import GproError
+from gpro_data.inference.client import ChatClient, Rejected
 from gpro_data.inference.endpoints import Endpoint
 from support.chat_server import ChatServer, Response, completion, failure
+from support.openai_server import FILTERED, TOO_LARGE
 
+pytestmark = pytest.mark.usefixtures("impatient")
 SAMPLING = {"temperature": 0, "top_p": 1, "n": 2}
 
 
@@ -43,3 +46,58 @@ def gemini_failure(status, message, name):
 def test_only_the_refused_parameter_is_dropped(refused, refusal):
     _, sent = ask(lambda request: refusal if refused in request.body else completion("4"))
     assert sent == [SAMPLING, {name: value for name, value in SAMPLING.items() if name != refused}]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Your credit balance is too low to access the Anthropic API.",
+        "You have reached your specified API usage limits.",
+    ],
+)
+def test_a_400_about_money_stops_the_run(said):
+    with pytest.raises(GproError, match="Add credit"):
+        ask(lambda request: failure(400, said, type="invalid_request_error"))
+
+
+def test_a_request_too_large_for_the_rate_limit_is_not_retried():
+    replies = iter([TOO_LARGE, completion("4")])
+    with pytest.raises(Rejected, match="Request too large"):
+        ask(lambda request: next(replies))
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (FILTERED, "content_filter"),
+        (completion("It is", finish_reason="content_filter: RECITATION"), "content_filter"),
+        (Response({"choices": [{"finish_reason": "SAFETY", "message": None}]}), "content_filter"),
+        (Response({"choices": [{"finish_reason": "length"}]}), "length"),
+        (Response({"choices": [], "usage": {"prompt_tokens": 9, "total_tokens": 9}}), "error"),
+    ],
+)
+def test_a_reply_that_was_stopped_is_read_and_paid_for_once(reply, reason):
+    read, sent = ask(lambda request: reply)
+    assert (read.choices[0].finish_reason, len(sent)) == (reason, 1)
+
+
+@pytest.mark.parametrize("count", [-5, 2**32, "many"])
+def test_a_token_count_that_cannot_be_true_is_unknown(count):
+    reply = completion("4")
+    reply.body["usage"] = {"prompt_tokens": 9, "completion_tokens": count}
+    assert ask(lambda request: reply)[0].usage.completion_tokens is None
+
+
+def test_a_long_pause_is_announced_once(serve, caplog, monkeypatch):
+    server = serve(lambda request: failure(429, "Slow down.", retry_after="900"))
+
+    async def stop_instead(client, seconds):
+        client.stopping = True
+
+    async def send():
+        async with ChatClient(Endpoint((server.url,), None, is_openai=False), 3) as client:
+            await asyncio.gather(*(client.complete({}, {}) for _ in range(3)), return_exceptions=True)
+
+    monkeypatch.setattr(ChatClient, "sleep", stop_instead)
+    asyncio.run(send())
+    assert (len(server.requests), caplog.text.count("no request for 900 s")) == (3, 1)

@@ -15,12 +15,22 @@ KEY = "sk-test-0123456789"
 MODEL = "gpt-6.1-terra"
 USAGE = (1000, 200)
 DOLLARS_EACH = 0.002  # USAGE at MODEL's price.
+WEB_PAGE = Response(b"<!DOCTYPE html><title>Sign in</title>", headers={"Content-Type": "text/html"})
+FILTERED = Response(
+    {
+        "choices": [{"index": 0, "finish_reason": "content_filter: PROHIBITED_CONTENT"}],
+        "usage": {"prompt_tokens": USAGE[0], "completion_tokens": 0, "total_tokens": sum(USAGE)},
+    }
+)
+TOO_LARGE = failure(429, "Request too large for this model on tokens per min (TPM).", "rate_limit_exceeded", "tokens")
 ROW_FAULTS = (
     failure(400, "Invalid image.", type="invalid_request_error"),
     completion(None, refusal="I cannot help with that.", usage=USAGE),
     completion('{"visual_facts": [', finish_reason="length", usage=USAGE),
     completion(None, finish_reason="content_filter", usage=USAGE),
     completion("Not JSON.", usage=USAGE),
+    FILTERED,
+    TOO_LARGE,
 )
 
 
@@ -63,13 +73,14 @@ class FakeOpenAI:
     """Give it to ChatServer. `trouble` and `endings` are consumed in turn; None means all goes well.
 
     An item of `trouble` is a Response, or "drop" to bill a request and lose its reply. An item of `endings` is
-    "expired", "partial", "failed", "cancelled", "refused" (at creation) or "lost" (created, but unanswered).
+    "expired", "partial", "failed", "cancelled", "refused" (at creation), "lost" (created, but unanswered), "over the
+    limit" (other jobs fill the queue) or "deleted" (its results are gone). While `reply` is set, every row gets that.
     """
 
     def __init__(self, *, faulty_one_in=0, trouble=(), endings=(), queue_requests=10**9, max_file_bytes=200 * 10**6):
         self.faulty_one_in, self.trouble, self.endings = faulty_one_in, iter(trouble), iter(endings)
         self.queue_requests, self.max_file_bytes = queue_requests, max_file_bytes
-        self.polls_needed = 2
+        self.polls_needed, self.reply, self.queue_message = 2, None, "The queue is full."
         self.billed, self.dollars, self.violations = Counter(), 0.0, []
         self.files, self.batches, self._work = {}, [], {}
         self._lock = threading.RLock()
@@ -89,7 +100,7 @@ class FakeOpenAI:
                     return None if trouble == "drop" else reply
                 case "POST", ["files"]:
                     return self._upload(request)
-                case "GET", ["files", file_id, "content"]:
+                case "GET", ["files", file_id, "content"] if file_id in self.files:
                     return Response(self.files[file_id], headers={"Content-Type": "application/octet-stream"})
                 case "DELETE", ["files", file_id]:
                     return Response({"id": file_id, "object": "file", "deleted": bool(self.files.pop(file_id, None))})
@@ -98,7 +109,8 @@ class FakeOpenAI:
                 case "GET", ["batches"]:
                     return self._list(dict(parse_qsl(url.query)).get("after"))
                 case "GET", ["batches", batch_id]:
-                    return self._poll(next(batch for batch in self.batches if batch["id"] == batch_id))
+                    known = [batch for batch in self.batches if batch["id"] == batch_id]
+                    return self._poll(known[0]) if known else failure(404)
         return failure(404)
 
     def _answer(self, request, rate):
@@ -109,7 +121,9 @@ class FakeOpenAI:
             return failure(400, problem)
         question = record_of(request)["question"]
         number = zlib.crc32(question.encode())
-        if self.faulty_one_in and number % self.faulty_one_in == 0:
+        if self.reply:
+            reply = self.reply
+        elif self.faulty_one_in and number % self.faulty_one_in == 0:
             reply = ROW_FAULTS[number // self.faulty_one_in % len(ROW_FAULTS)]
         else:
             reply = completion(judgement(self.cause_of(question)), model=f"{MODEL}-2026-11-03", usage=USAGE)
@@ -176,7 +190,8 @@ class FakeOpenAI:
     def _finish(self, batch, lines, ending, polls):
         if ending in ("failed", "over the limit"):
             code = "invalid_request" if ending == "failed" else "token_limit_exceeded"
-            batch |= {"status": "failed", "errors": {"object": "list", "data": [{"code": code, "message": code}]}}
+            error = {"code": code, "message": code if ending == "failed" else self.queue_message}
+            batch |= {"status": "failed", "errors": {"object": "list", "data": [error]}}
             return
         outputs, errors = [], []
         for place, line in enumerate(random.Random(0).sample(lines, len(lines))):
@@ -191,3 +206,7 @@ class FakeOpenAI:
         batch["status"] = ending if ending in ("expired", "cancelled") else "completed"
         for name, results in (("output_file_id", outputs), ("error_file_id", errors)):
             batch[name] = self._store("".join(json.dumps(r) + "\n" for r in results).encode()) if results else None
+        batch["usage"] = {"input_tokens": USAGE[0] * len(outputs), "output_tokens": USAGE[1] * len(outputs)}
+        if ending == "deleted":
+            for name in ("output_file_id", "error_file_id"):
+                self.files.pop(batch[name], None)
