@@ -1,21 +1,25 @@
 """`attribute`: label the cause of each failure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from ..core.errors import UsageError
-from ..core.layout import Layout, PathLike
+from ..core.layout import Layout, PathLike, as_strings
 from ..inference.budget import total_spending
 from ..inference.regrading import regrade
+from ..inference.served_students import check_student
+from ..inference.tasks import Backend
+from ..models.catalog import resolve_served_model
 from ..models.loader import ModelLoader
 from ..store.database import Store
-from ..store.runs import mined_run, now
+from ..store.runs import Run, mined_run, now
 from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
 from .experiments import label_by_probes, student_starter, verify_labels
 from .failures import DEFAULT_LIMIT, PROBE, pending_failures, probeable_failures
 from .labelling import Estimate, Sending, label_failures
+from .served_teacher import recognise_teacher
 from .teacher import choose_teacher
 
 
@@ -70,17 +74,17 @@ def attribute(
 
     key, estimate = PROBE, None
     if teacher != PROBE:
-        chosen = choose_teacher(teacher, store.layout, servers, prompt, reply_tokens)
+        chosen = recognise_teacher(store, choose_teacher(teacher, store.layout, servers, prompt, reply_tokens), sending)
         key = chosen.key
         pending = partial(pending_failures, store, run.run_id, limit, key, now() if retry_problems else None)
         estimate = label_failures(store, chosen, run.run_id, run.ask.image_fit, pending, sending, loader)
         if verify and not dry_run:
-            verify_labels(store, run, key, student_starter(store, run, (), loader))
+            verify_labels(store, run, key, _checked_student(store, run, (), loader))
     elif dry_run:
         rows = probeable_failures(store, run.run_id, limit).total
         estimate = Estimate(PROBE, "this machine", rows, 0, 0, 0.0, total_spending(store))
     elif summarise_run(store, run.run_id).failed:
-        label_by_probes(store, run, limit, student_starter(store, run, servers, loader))
+        label_by_probes(store, run, limit, _checked_student(store, run, servers, loader))
 
     def counts(column: str, view: str) -> dict[str, int]:
         query = f"SELECT {column}, count(*) AS n FROM {view} WHERE run_id = ? AND teacher_key = ? GROUP BY 1 ORDER BY 1"
@@ -95,3 +99,17 @@ def attribute(
         workspace_spending=total_spending(store),
         estimate=estimate,
     )
+
+
+def _checked_student(
+    store: Store, run: Run, servers: Sequence[str], loader: ModelLoader | None
+) -> Callable[[], Backend]:
+    """A probe says nothing about a failure if another model answers it."""
+
+    def start() -> Backend:
+        backend = student_starter(store, run, servers, loader)()
+        if run.servers:
+            check_student(store, run, resolve_served_model(run.model)[0], as_strings(servers) or run.servers)
+        return backend
+
+    return start

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
-from ..core.settings import ImageFit
 from ..models.loader import ModelLoader
 from ..store.database import Store
 from .agreement import Confusion, wilson_interval
-from .failures import Failures
+from .failures import AUDIT_FIT, AUDIT_RUN, Failures
 from .labelling import Estimate, Sending, label_failures
 from .planted import planted_failures
+from .served_teacher import recognise_teacher
 from .teacher import choose_teacher
 
-AUDIT_RUN = "audit"
 NO_LABEL = "no label"
-_FIT = ImageFit(max_pixels=512 * 512)
 
 
 @dataclass(frozen=True)
@@ -59,6 +57,7 @@ def audit_teacher(
     sending = Sending(concurrency, max_cost=max_cost, dry_run=dry_run, yes=yes)
     layout = Layout.at(workspace)
     chosen, store = choose_teacher(teacher, layout, servers, prompt, reply_tokens), Store(layout, create=True)
+    chosen = recognise_teacher(store, chosen, sending)
     planted = {failure.question.sample_id: (cause, failure) for cause, failure in planted_failures(cases)}
 
     def outcomes() -> dict[str, str]:
@@ -70,7 +69,7 @@ def audit_teacher(
         left = [failure for sample_id, (_, failure) in planted.items() if sample_id not in done]
         return Failures(len(left), iter(left))
 
-    estimate = label_failures(store, chosen, AUDIT_RUN, _FIT, pending, sending, loader)
+    estimate = label_failures(store, chosen, AUDIT_RUN, AUDIT_FIT, pending, sending, loader)
     pairs = Counter((str(planted[sample_id][0]), said) for sample_id, said in outcomes().items())
     confusion: Confusion = {}
     for (cause, said), count in sorted(pairs.items()):

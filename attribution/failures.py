@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.records import Cause, Fact, Question
+from ..core.settings import ImageFit
 from ..store.database import Store
+from ..store.reuse import share_labels
 from ..store.runs import now
 from ..store.sources import QuestionMaker
 from ..store.spool import Row
@@ -13,6 +15,8 @@ from ..store.spool import Row
 DEFAULT_LIMIT = 50_000
 # Teachers that are not models. Each is its own key.
 PROBE, PERSON = "probe", "person"
+# Stands for a run in the labels of planted failures, whose charts are shown at this size.
+AUDIT_RUN, AUDIT_FIT = "audit", ImageFit(max_pixels=512 * 512)
 
 
 @dataclass(frozen=True)
@@ -65,13 +69,13 @@ WHERE run_id = $run_id AND result = 'failed' {condition}
 ORDER BY place, sample_id LIMIT $limit
 """
 
-# A row in an open batch is being paid for already.
+# A row in an open batch, of any run, is being paid for already.
 _UNLABELLED = """
 EXCEPT SELECT sample_id FROM labels
 WHERE run_id = $run_id AND teacher_key = $teacher_key
     AND (cause IS NOT NULL OR $retry_before::TIMESTAMP IS NULL OR labelled_at >= $retry_before::TIMESTAMP)
 EXCEPT SELECT unnest(sample_ids) FROM batches
-WHERE run_id = $run_id AND teacher_key = $teacher_key AND outcome IS NULL
+WHERE teacher_key = $teacher_key AND outcome IS NULL
 """
 
 
@@ -89,6 +93,7 @@ def pending_failures(
 
     A problem met before the time `retry_before` counts as no outcome.
     """
+    share_labels(store)  # A batch of another run may just have ended.
     chosen = f"({_FIRST_FAILURES.format(condition='')}) {_UNLABELLED}"
     return _read(store, chosen, run_id=run_id, limit=limit, teacher_key=teacher_key, retry_before=retry_before)
 

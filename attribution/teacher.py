@@ -18,6 +18,7 @@ from ..inference.endpoints import Endpoint, openai_endpoint, server_endpoint
 from ..inference.prices import Price, read_catalogue, steady_parameters
 from ..models.catalog import ALIASES, ModelSpec, resolve_model
 from ..prompts.templates import builtin_template, read_template_file, render
+from ..store.runs import variant_name
 from .failures import PERSON, PROBE, Failure, Label
 from .judgement import RESPONSE_FORMAT, case_record, read_judgement, read_letter
 
@@ -43,10 +44,11 @@ class Teacher:
     is_simple: bool  # Asked only to pick a letter, as a model too small to write the record must be.
     price: Price | None
     reply_tokens: int
+    variant: int = 0  # Tells apart the models that were served under one name.
 
     @cached_property
     def key(self) -> str:
-        identity = self.place.identity if isinstance(self.place, ModelSpec) else self.model
+        identity = self.place.identity if isinstance(self.place, ModelSpec) else variant_name(self.model, self.variant)
         return content_key(identity, self.prompt, self.is_simple or RESPONSE_FORMAT, self.rates.parameters)[:12]
 
     @property

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,11 +13,12 @@ from ..core.progress import Progress
 from ..data.own_files import READERS
 from ..inference.backends import choose_engine
 from ..inference.regrading import regrade
-from ..inference.runner import run_tasks
+from ..inference.runner import run_tasks, temperature_note
 from ..inference.tasks import Task
 from ..models.loader import ModelLoader
 from ..store.database import Snapshot, Store
-from ..store.runs import Purpose, Run, is_known, save_run
+from ..store.reuse import reuse_greedy_answers
+from ..store.runs import Purpose, Run, answered_runs, is_known, save_run
 from ..store.sources import QuestionMaker
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
 from .ingest import ingest
@@ -31,7 +32,8 @@ ORDER BY place, sample_id LIMIT $limit
 """
 
 # In group order, so that questions about one image meet in a batch. Groups are named by hashes, so a run
-# that is stopped early has still mined a random sample.
+# that is stopped early has still mined a random sample. Rows that were skipped before come last and in any order,
+# so that they cannot keep others from being asked.
 _PENDING = f"""
 WITH progress AS (
     SELECT
@@ -46,9 +48,17 @@ WITH progress AS (
     SELECT input_id, list(rollout) AS done FROM responses SEMI JOIN pending USING (input_id)
     WHERE run_id = $run_id GROUP BY ALL
 )
-SELECT source, question, choices, answer, also_accepted, images, failed, coalesce(done, []) AS done
-FROM pending LEFT JOIN done USING (input_id) JOIN source_rows USING (source, position)
-ORDER BY group_id, pending.input_id
+SELECT source, question, choices, answer, also_accepted, images, failed, coalesce(done, []) AS done, skipped
+FROM pending LEFT JOIN done USING (input_id)
+LEFT JOIN (SELECT input_id, true AS skipped FROM ask_errors WHERE run_id = $run_id) USING (input_id)
+JOIN source_rows USING (source, position)
+ORDER BY CASE WHEN skipped THEN random() END NULLS FIRST, group_id, pending.input_id
+"""
+
+_SKIPPED_ROLLOUTS = f"""
+SELECT count(*) AS n, min(reason || ': ' || detail) AS example
+FROM skipped_rollouts SEMI JOIN ({_CHOSEN}) USING (sample_id)
+WHERE run_id = $run_id AND rollout <= $rollouts
 """
 
 
@@ -73,8 +83,8 @@ def mine(
     prompt: str | None = None,
     max_new_tokens: int | None = None,
     max_pixels: int | None = None,
-    temperature: float = 1.0,
-    seed: int = 0,
+    temperature: float | None = None,
+    seed: int | None = None,
     servers: Sequence[str] = (),
     concurrency: int | None = None,
     ray: str | None = None,
@@ -84,20 +94,24 @@ def mine(
     """One greedy attempt a row, then `rollouts` sampled ones on each failure. A rerun does what is missing.
 
     With `held_out`, it mines the held-out rows instead, so that their failures can be labelled for the report.
+    They join the model's latest run, whose settings are then the defaults, and never change which run is latest.
     """
-    if rollouts < 0 or (limit is not None and limit < 1) or not 0 < temperature <= 2:
+    if rollouts < 0 or (limit is not None and limit < 1) or (temperature is not None and not 0 < temperature <= 2):
         raise UsageError("--limit must be at least 1, --rollouts at least 0, and --temperature above 0, up to 2.")
     layout = Layout.at(workspace)
     engine = choose_engine(model, layout, servers=servers, concurrency=concurrency, ray=ray, loader=loader)
     spec = engine.spec
+    earlier = answered_runs(Store(layout), Purpose.MINE) if held_out and layout.database.exists() else []
+    own = [each for each in earlier if each.identity == spec.identity]
+    joined = next(iter(own or [each for each in earlier if each.location == spec.location]), None)
     run = Run(
         purpose=Purpose.MINE,
         model=spec.name,
         location=spec.location,
         identity=spec.identity,
-        ask=spec.asked(prompt, max_new_tokens, max_pixels),
-        temperature=temperature,
-        seed=seed,
+        ask=replace(spec, ask=(joined or spec).ask).asked(prompt, max_new_tokens, max_pixels),
+        temperature=temperature or (joined.temperature if joined else 1.0),
+        seed=seed if seed is not None else joined.seed if joined else 0,
         servers=engine.servers,
     )
     only_files = data and all(Path(text).suffix.lower() in READERS for text in as_strings(data))
@@ -111,24 +125,40 @@ def mine(
         why = "No row is held out" if held_out else "Every row is held out or rejected"
         raise GproError(f"{why}, so there is nothing to mine. Give --data other rows.")
 
-    backend = cache(engine.start)
+    run = engine.recognised(store, run)
+    backend, wanted = cache(engine.start), selection | {"run_id": run.run_id, "rollouts": rollouts}
     with claim(layout.run_lock(run.run_id), f"Mining {run.model} in this way"):
+        if reuse_greedy_answers(store, run, _CHOSEN, selection):
+            save_run(store, run, as_latest=not held_out)
+            regrade(store)
         # Rows that differ only in their gold are asked once. Grading the rest may turn up more failures.
-        while (pending := store.snapshot(_PENDING, selection | {"run_id": run.run_id, "rollouts": rollouts})).count:
+        while (pending := store.snapshot(_PENDING, wanted)).count:
             log.info("%s of %s rows to mine with %s.", f"{pending.count:,}", f"{chosen:,}", run.model)
             started, tasks = backend(), _tasks(pending, QuestionMaker(store), rollouts)
-            save_run(store, run)
+            save_run(store, run, as_latest=not held_out)
             run_tasks(store, run, started, tasks, Progress("Mining", chosen, done=chosen - pending.count))
             if not regrade(store):
                 break
-        save_run(store, run)
-    return MineResult(sources, _checked(summarise_run(store, run.run_id), run))
+        save_run(store, run, as_latest=not held_out)
+    summary = _checked(summarise_run(store, run.run_id), run)
+    if note := temperature_note(store, run):
+        log.warning("%s", note)
+    if earlier and earlier[0].run_id != run.run_id:
+        log.info("The latest run stays %s. To label these rows, give --model %s.", earlier[0].run_id, run.run_id)
+    if (skipped := store.rows(_SKIPPED_ROLLOUTS, wanted)[0])["n"]:
+        raise GproError(
+            f"{skipped['n']:,} failures lack sampled attempts; the view `skipped_rollouts` lists them. All else is "
+            f"stored, so you can go on, or run again to retry them ({skipped['example']})"
+        )
+    return MineResult(sources, summary)
 
 
 def _tasks(pending: Snapshot, make_question: QuestionMaker, rollouts: int) -> Iterator[Task]:
     for row in pending.rows:
         wanted = tuple(rollout for rollout in range(1, rollouts + 1) if rollout not in row["done"])
-        yield Task(make_question(row), wanted, greedy_failed_before=bool(row["failed"]))
+        yield Task(
+            make_question(row), wanted, greedy_failed_before=bool(row["failed"]), skipped_before=bool(row["skipped"])
+        )
 
 
 def _checked(summary: RunSummary, run: Run) -> RunSummary:

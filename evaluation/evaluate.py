@@ -15,7 +15,7 @@ from ..core.settings import AskSettings
 from ..data.curriculum_folder import read_lessons, read_manifest
 from ..data.seen_rows import SEEN_FILE, SeenRows
 from ..inference.backends import Engine, choose_engine
-from ..inference.runner import replies_to
+from ..inference.runner import replies_to, temperature_note
 from ..models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
 from ..models.loader import ModelLoader
 from ..store.database import Store
@@ -148,6 +148,8 @@ class _Sitting:
                 if not Path(spec.location, SEEN_FILE).is_file()
             ]
         )
+        if note := temperature_note(self.store, answers[Role.MODEL][0]):
+            notes.append(note)
         run_ids = {role: run.run_id for role, (run, _) in answers.items()}
         evaluation_id = content_key(run_ids, exam.name, [item.question.sample_id for item in exam.items])[:12]
         marks = [
@@ -172,6 +174,7 @@ class _Sitting:
         )
         # By group, so that questions about one image meet in a batch.
         questions = [item.question for item in sorted(exam.items, key=lambda item: item.group)]
+        run = engine.recognised(self.store, run, questions)
         label = f"{exam.name}: {Path(spec.name).name}{'' if shares is None else ' with random routes'}"
         if not (replies := replies_to(self.store, run, engine.start, questions, label)):
             (error, *_) = self.store.rows("SELECT reason, detail FROM ask_errors WHERE run_id = ?", [run.run_id])

@@ -8,8 +8,11 @@ from importlib.util import find_spec
 
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
+from ..core.records import Question
 from ..models.catalog import FAMILY_NAMES, ModelSpec, resolve_model, resolve_served_model
 from ..models.loader import ModelLoader
+from ..store.database import Store
+from ..store.runs import Run
 from .endpoints import server_endpoint
 from .tasks import Backend
 
@@ -35,6 +38,14 @@ class Engine:
             from ..models.placement import place_model
 
             place_model(self.spec)
+
+    def recognised(self, store: Store, run: Run, exam: Sequence[Question] | None = None) -> Run:
+        """A name does not say which weights a server holds, so this finds out whose stored work is theirs."""
+        if not self.servers:
+            return run
+        from .served_students import recognise_student
+
+        return recognise_student(store, run, self.spec, exam)
 
     def start(self) -> Backend:
         if self.servers:

@@ -143,7 +143,7 @@ class _Pool:
                     if picture not in pictures:
                         pictures[picture] = Picture(picture.digest, partial(bytes, picture.read()))
             except RowError as error:
-                self._deliver([Skip(task.question, error.reason, error.detail)], 1)
+                self._deliver([task.skipped(error.reason, error.detail)], 1)
             else:
                 carried = tuple(pictures[picture] for picture in task.question.pictures)
                 readable.append(replace(task, question=replace(task.question, pictures=carried)))
@@ -182,7 +182,7 @@ class _Pool:
         elif half:
             self._redo += [_Chunk(tasks[:half], chunk.deaths), _Chunk(tasks[half:], chunk.deaths)]
         else:
-            self._deliver([Skip(task.question, "worker died", first_line(error)) for task in tasks], len(tasks))
+            self._deliver([task.skipped("worker died", first_line(error)) for task in tasks], len(tasks))
 
 
 def _without_pixels(question: Question) -> Question:

@@ -143,7 +143,7 @@ class LocalBackend:
             yield (
                 len(places),
                 [_Job(task, context, GREEDY) for task, context in outcomes if isinstance(context, Context)],
-                [Skip(task.question, e.reason, e.detail) for task, e in outcomes if isinstance(e, RowError)],
+                [task.skipped(e.reason, e.detail) for task, e in outcomes if isinstance(e, RowError)],
             )
 
     def _answer(
@@ -164,7 +164,7 @@ class LocalBackend:
         futures = []
         for batch, completions in sequences.run(generate, sorted(jobs, key=lambda job: job.context.length)):
             if completions is None:
-                skip = Skip(batch[0].task.question, _OUT_OF_MEMORY.reason, _OUT_OF_MEMORY.detail)
+                skip = Skip(batch[0].task.question, _OUT_OF_MEMORY.reason, _OUT_OF_MEMORY.detail, batch[0].rollout)
                 futures.append(grader.submit(_report, deliver, [skip], 0))
             else:
                 replies = (reply_of(self._policy, completion) for completion in completions)

@@ -5,6 +5,7 @@ from ..core.progress import Progress
 from ..core.records import Question, Reply
 from ..grading import grader_version
 from ..store.database import Store
+from ..store.reuse import share_labels
 from .tasks import Attempt
 
 _UNGRADED = """
@@ -21,7 +22,8 @@ FROM ({_UNGRADED}) JOIN responses USING (run_id, input_id, rollout) JOIN samples
 
 
 def regrade(store: Store) -> int:
-    """Bring every mined response's grade up to date; return how many that took."""
+    """Bring every mined response's grade and labels up to date; return how many responses had to be graded."""
+    share_labels(store)
     parameters = {"grader": grader_version()}
     if not store.rows(f"{_UNGRADED} LIMIT 1", parameters):
         return 0

@@ -1,5 +1,6 @@
 """Ask, grade, store. Each result is on disk as soon as it exists, so a rerun does only what is missing."""
 
+import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ from ..core.claims import claim
 from ..core.progress import Progress
 from ..core.records import Question, Reply
 from ..store.database import Store, fetch_rows
+from ..store.reuse import reuse_greedy_answers
 from ..store.runs import Purpose, Run, save_run
 from ..store.spool import Row
 from .tasks import GREEDY, Answer, Attempt, Backend, Skip, Task
@@ -51,12 +53,30 @@ def replies_to(
     with claim(store.layout.run_lock(run.run_id), f"Asking {run.model} in this way"):
         save_run(store, run)
         distinct = {question.input_id: question for question in questions}
+        reuse_greedy_answers(store, run, "SELECT unnest($inputs::VARCHAR[]) AS input_id", {"inputs": list(distinct)})
         replies = _stored_replies(store, run, list(distinct))
-        if missing := [Task(question) for input_id, question in distinct.items() if input_id not in replies]:
+        if missing := _tasks(store, run, [question for key, question in distinct.items() if key not in replies]):
             backend = start_backend()
             run_tasks(store, run, backend, missing, Progress(label, len(distinct), done=len(replies)))
             replies = _stored_replies(store, run, list(distinct))
     return replies
+
+
+def _tasks(store: Store, run: Run, questions: Sequence[Question]) -> list[Task]:
+    """Those that were skipped before come last, so that they cannot keep the others from being asked."""
+    skipped = {row["input_id"] for row in store.rows("SELECT input_id FROM ask_errors WHERE run_id = ?", [run.run_id])}
+    again = [Task(question, skipped_before=True) for question in questions if question.input_id in skipped]
+    random.shuffle(again)
+    return [Task(question) for question in questions if question.input_id not in skipped] + again
+
+
+def temperature_note(store: Store, run: Run) -> str | None:
+    """What the user must know about a model that cannot be asked greedily."""
+    if not run.servers or not store.rows(
+        "FROM responses WHERE run_id = ? AND temperature_refused LIMIT 1", [run.run_id]
+    ):
+        return None
+    return f"{run.model} takes no temperature, so none of its answers is greedy: all are sampled as its server chooses."
 
 
 def answer_once(
@@ -102,6 +122,7 @@ def _response_row(run_id: str, answer: Answer, details: bool, seconds: float) ->
         "tokens": reply.tokens,
         "route_counts": reply.route_counts,
         "seconds": seconds,
+        "temperature_refused": answer.temperature_refused,
     } | ({"pieces": reply.pieces, "routes": reply.routes} if details else {})
 
 
@@ -111,4 +132,5 @@ def _error_row(run_id: str, skip: Skip) -> Row:
         "input_id": skip.question.input_id,
         "reason": skip.reason,
         "detail": skip.detail,
+        "rollout": skip.rollout,
     }

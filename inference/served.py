@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from ..core.errors import RowError
-from ..core.records import Picture, Reply
+from ..core.records import Picture, Question, Reply
 from ..models.catalog import ModelSpec
 from ..prompts.templates import student_message
 from ..store.runs import Run
 from .chat import ChatReply, Choice, Json, image_part, user_content
-from .client import ChatClient, NoSuchModel
+from .client import ChatClient, GaveUp, NoSuchModel, Rejected
 from .endpoints import Endpoint
 from .tasks import GREEDY, Answer, Attempt, Deliver, Skip, Task, attempt_seed
 from .workers import FailureStreak, work_through
@@ -22,20 +22,19 @@ log = logging.getLogger(__name__)
 
 class ServedBackend:
     def __init__(self, spec: ModelSpec, endpoint: Endpoint, concurrency: int) -> None:
-        self._endpoint, self._concurrency = endpoint, concurrency
-        # Servers know a model by its hub id, unless they were told to use another name.
-        self._name, self._other_name = spec.location, spec.name
+        self._spec, self._endpoint, self._concurrency = spec, endpoint, concurrency
 
     def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None:
         log.info("Asking %s, %d requests at a time.", self._endpoint.hosts, self._concurrency)
-        client, streak, grading = ChatClient(self._endpoint, self._concurrency), FailureStreak(), asyncio.Lock()
+        client = StudentClient(self._spec, self._endpoint, self._concurrency)
+        streak, grading = FailureStreak(), asyncio.Lock()
 
         @lru_cache(maxsize=16)  # Rows about one image come together.
         def encoded(picture: Picture) -> asyncio.Future[Json]:
             return asyncio.get_running_loop().run_in_executor(None, image_part, picture, run.ask.image_fit)
 
         async def ask(task: Task, content: list[Json], rollouts: Sequence[int]) -> list[Attempt]:
-            answers = await self._ask(client, run, task, content, rollouts)
+            answers = await client.answers(run, task.question, content, rollouts)
             # Nothing was awaited since the reply came, so a kill repeats only requests that hold a slot.
             deliver(answers, 0)
             async with grading:  # One reply a turn of the loop: the requests that take the freed slots go first.
@@ -45,20 +44,22 @@ class ServedBackend:
             return attempts
 
         async def answer(task: Task) -> None:
+            wanted = list(task.rollouts) if task.greedy_failed_before else [GREEDY]
             try:
                 message = student_message(run.ask.prompt, task.question)
                 images = {picture: await encoded(picture) for picture in message.pictures}
                 content = user_content(message, images.__getitem__)
-                failed = task.greedy_failed_before
-                if not failed:
-                    (attempt,) = await ask(task, content, [GREEDY])
-                    failed = attempt.failed
-                wanted = list(task.rollouts) if failed else []
+                if not task.greedy_failed_before:
+                    (attempt,) = await ask(task, content, wanted)
+                    streak.clear()
+                    wanted = list(task.rollouts) if attempt.failed else []
                 while wanted:  # A server may ignore n, and send one.
                     wanted = wanted[len(await ask(task, content, wanted)) :]
             except RowError as error:
-                deliver([Skip(task.question, error.reason, error.detail)], 1)
-                streak.add(error)
+                deliver([Skip(task.question, error.reason, error.detail, min(wanted, default=GREEDY))], 1)
+                # To reject a row again says nothing new about the server.
+                if not (task.skipped_before and isinstance(error, Rejected)):
+                    streak.add(error)
             else:
                 deliver([], 1)
                 streak.clear()
@@ -66,39 +67,72 @@ class ServedBackend:
         work_through(client, tasks, answer)
         streak.check_none_gave_up()
 
-    async def _ask(
-        self, client: ChatClient, run: Run, task: Task, content: list[Json], rollouts: Sequence[int]
-    ) -> list[Answer]:
-        sampled = rollouts[0] != GREEDY
-        # Every setting is sent: left out, each is taken from the checkpoint, and Qwen's are greedy in effect.
-        body: Json = {
-            "model": self._name,
-            "messages": [{"role": "user", "content": content}],
-            "max_tokens": run.ask.max_new_tokens,
-            "temperature": run.temperature if sampled else 0,
-            "top_p": 1,
-            "top_k": -1,  # SGLang refuses 0, which vLLM also takes for "off".
-            "repetition_penalty": 1,
-            "seed": attempt_seed(run, task.question, rollouts[0]) % 2**30,
-        } | ({"n": len(rollouts)} if len(rollouts) > 1 else {})
-        # `transformers serve` takes these only in this form, and does not sample for a temperature alone.
-        generation = {"do_sample": sampled, "top_k": 0, "repetition_penalty": 1.0}
-        optional: dict[str, Json] = {
-            "top_k": {"generation_config": json.dumps(generation)},
-            "max_tokens": {"max_completion_tokens": run.ask.max_new_tokens},
-            **{name: {} for name in ("generation_config", "repetition_penalty", "seed", "n")},
-        }
+
+class StudentClient(ChatClient):
+    """Asks one model for attempts, and learns which names and settings its servers take."""
+
+    def __init__(self, spec: ModelSpec, endpoint: Endpoint, concurrency: int) -> None:
+        super().__init__(endpoint, concurrency)
+        # Servers know a model by its hub id, unless they were told to use another name.
+        self._name, self._other_name = spec.location, spec.name
+        self._one_at_a_time = False
+
+    async def answers(self, run: Run, question: Question, content: list[Json], rollouts: Sequence[int]) -> list[Answer]:
+        """For the first of `rollouts`, and as many more as the server gives with it."""
+        rollouts = rollouts[:1] if self._one_at_a_time else rollouts
+        name = self._name
         try:
-            reply = await client.complete(body, optional)
+            reply = await self.complete(*_request(name, run, question, content, rollouts))
         except NoSuchModel:
-            if body["model"] == self._other_name:
+            if name == self._other_name:
                 raise
             self._name = self._other_name
-            return await self._ask(client, run, task, content, rollouts)
+            return await self.answers(run, question, content, rollouts)
+        except Rejected:
+            if len(rollouts) == 1:
+                raise
+            # Servers have many ways to say that they take no n. If one attempt is taken, that was the reason.
+            answers = await self.answers(run, question, content, rollouts[:1])
+            self._one_at_a_time = True
+            return answers
+        replies, errors = [], []
+        for choice in reply.choices:
+            try:
+                replies.append(_reply_of(choice, reply))
+            except RowError as error:
+                errors.append(error)
+        if not replies:
+            raise errors[0]
+        refused = any("temperature" in server.refused for server in self._servers)
         return [
-            Answer(task.question, rollout, _reply_of(choice, reply))
-            for rollout, choice in zip(rollouts, reply.choices, strict=False)
+            Answer(question, rollout, each, temperature_refused=refused)
+            for rollout, each in zip(rollouts, replies, strict=False)
         ]
+
+
+def _request(
+    name: str, run: Run, question: Question, content: list[Json], rollouts: Sequence[int]
+) -> tuple[Json, dict[str, Json]]:
+    """The body, and what to send in place of each parameter that a server may refuse."""
+    sampled = rollouts[0] != GREEDY
+    # Every setting is sent: left out, each is taken from the checkpoint, and Qwen's are greedy in effect.
+    body: Json = {
+        "model": name,
+        "messages": [{"role": "user", "content": content}],
+        "max_tokens": run.ask.max_new_tokens,
+        "temperature": run.temperature if sampled else 0,
+        "top_p": 1,
+        "top_k": -1,  # SGLang refuses 0, which vLLM also takes for "off".
+        "repetition_penalty": 1,
+        "seed": attempt_seed(run, question, rollouts[0]) % 2**30,
+    } | ({"n": len(rollouts)} if len(rollouts) > 1 else {})
+    # `transformers serve` takes these only in this form, and does not sample for a temperature alone.
+    generation = {"do_sample": sampled, "top_k": 0, "repetition_penalty": 1.0}
+    return body, {
+        "top_k": {"generation_config": json.dumps(generation)},
+        "max_tokens": {"max_completion_tokens": run.ask.max_new_tokens},
+        **{each: {} for each in ("generation_config", "repetition_penalty", "seed", "n", "top_p", "temperature")},
+    }
 
 
 def _reply_of(choice: Choice, reply: ChatReply) -> Reply:
@@ -106,12 +140,14 @@ def _reply_of(choice: Choice, reply: ChatReply) -> Reply:
     if message.refusal or finish_reason == "content_filter":
         raise RowError("refusal", message.refusal or "")
     if finish_reason in ("abort", "error"):
-        raise RowError("aborted", "the server gave up on this response")
-    # The count is a total over the choices.
-    tokens = reply.usage.completion_tokens if reply.usage and len(reply.choices) == 1 else None
-    return Reply(
-        (message.content or "").strip(),
-        "length" if finish_reason == "length" else "stop",
-        tokens,
-        reasoning=message.reasoning or message.reasoning_content,
-    )
+        raise GaveUp("aborted", "the server gave up on this response")
+    text, reasoning = (message.content or "").strip(), message.reasoning or message.reasoning_content
+    total = reply.usage.completion_tokens if reply.usage else None  # Over all the choices.
+    tokens = total if len(reply.choices) == 1 else None
+    if not text and not reasoning:
+        # A model that ends at once, or thinks unseen up to the cap, has still made tokens.
+        if total == 0 or (total is None and finish_reason != "length"):
+            raise GaveUp("empty reply", "the server sent no text and counted no tokens")
+        if tokens is None and finish_reason != "length":
+            tokens = 1  # The end token.
+    return Reply(text, "length" if finish_reason == "length" else "stop", tokens, reasoning=reasoning)

@@ -1,7 +1,7 @@
 """The unit of work that every back end does: answer greedily, and if that fails, sample some more."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..core.hashing import derive_seed
@@ -20,6 +20,13 @@ class Task:
     question: Question
     rollouts: tuple[int, ...] = ()
     greedy_failed_before: bool = False
+    skipped_before: bool = False
+
+    def skipped(self, reason: str, detail: str) -> "Skip":
+        """For a task that could not be started."""
+        return Skip(
+            self.question, reason, detail, min(self.rollouts, default=GREEDY) if self.greedy_failed_before else GREEDY
+        )
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Answer:
     question: Question
     rollout: int
     reply: Reply
+    temperature_refused: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,7 @@ class Skip:
     question: Question
     reason: str
     detail: str
+    rollout: int = GREEDY  # The attempt that could not be had.
 
 
 # Called with results as soon as they exist, and with how many more tasks to show as done.

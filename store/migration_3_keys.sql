@@ -1,1 +1,30 @@
 -- What stored work is keyed by.
+
+-- Which attempt could not be had. Null is the greedy one.
+ALTER TABLE ask_errors ADD COLUMN rollout INTEGER;
+-- The server took no temperature, so even the attempt that stands for the greedy one was sampled.
+ALTER TABLE responses ADD COLUMN temperature_refused BOOLEAN;
+
+-- Where each of the models served under one name was last met, and what the server said of it.
+CREATE TABLE sightings (
+    subject VARCHAR,
+    variant INTEGER,
+    url VARCHAR,
+    card VARCHAR,
+    weights VARCHAR,
+    seen_at TIMESTAMP NOT NULL,
+    PRIMARY KEY (subject, variant, url)
+);
+
+INSERT INTO sightings BY NAME
+SELECT subject, 0 AS variant, url, max(used_at) AS seen_at
+FROM (
+    SELECT purpose || ' ' || (settings->>'identity') AS subject, unnest(settings->>'$.servers[*]') AS url, used_at
+    FROM runs WHERE purpose IN ('mine', 'evaluate')
+)
+GROUP BY ALL;
+
+-- A run of held-out rows alone has nothing to train on, so it must not be the latest.
+UPDATE runs SET used_at = (SELECT min(used_at) FROM runs) - INTERVAL 1 SECOND
+WHERE run_id IN (SELECT run_id FROM grades JOIN sample_index USING (sample_id) GROUP BY ALL HAVING bool_and(held_out))
+    AND purpose = 'mine';

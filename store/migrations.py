@@ -12,11 +12,12 @@ def _sql(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
+_FORGET_EMPTY_REPLIES = _sql("empty_replies.sql")
 # Script n takes a workspace from version n to n + 1. A released script never changes.
 MIGRATIONS = (
     _sql("schema.sql"),
     _sql("migration_2.sql"),
-    _sql("migration_3_splits.sql") + _sql("migration_3_keys.sql"),
+    _sql("migration_3_splits.sql") + _sql("migration_3_keys.sql") + _FORGET_EMPTY_REPLIES,
 )
 SCHEMA_VERSION = len(MIGRATIONS)
 _VIEWS = _sql("views.sql")
@@ -39,3 +40,7 @@ def migrate(database: DuckDBPyConnection) -> None:
         "INSERT OR REPLACE INTO meta VALUES ('schema_version', ?), ('views', ?)", [str(SCHEMA_VERSION), views]
     )
     database.commit()
+
+
+def forget_empty_replies(database: DuckDBPyConnection) -> None:
+    database.execute(f"BEGIN; {_FORGET_EMPTY_REPLIES} COMMIT")

@@ -30,18 +30,37 @@ class Run(StrictModel):
     seed: int = 0
     # Where it was served, for probes to find it again. Empty for a model run here.
     servers: tuple[str, ...] = ()
+    # Tells apart the models that were served under one name.
+    variant: int = 0
 
     @property
     def run_id(self) -> str:
         """Not of the model's name or place, which can change while its weights do not."""
-        return content_key(self.purpose, self.identity, self.ask.model_dump(), self.temperature, self.seed)[:12]
+        identity = variant_name(self.identity, self.variant)
+        return content_key(self.purpose, identity, self.ask.model_dump(), self.temperature, self.seed)[:12]
+
+    @property
+    def greedy_key(self) -> str:
+        """All that a greedy answer depends on, if it ends before the token cap."""
+        ask = self.ask.model_dump(exclude={"max_new_tokens"})
+        return content_key(self.purpose, self.identity, self.variant, ask)
+
+
+def variant_name(name: str, variant: int) -> str:
+    """The first model that is served under a name keeps that name."""
+    return f"{name} #{variant + 1}" if variant else name
 
 
 def now() -> str:
     return datetime.now(UTC).replace(tzinfo=None).isoformat()
 
 
-def save_run(store: Store, run: Run) -> None:
+def save_run(store: Store, run: Run, *, as_latest: bool = True) -> None:
+    """Unless it is to be the latest, a known run keeps its place among the others, and a new one goes before all."""
+    used_at = now()
+    if not as_latest:
+        query = "SELECT coalesce(max(used_at) FILTER (run_id = ?), min(used_at) - INTERVAL 1 SECOND) AS used FROM runs"
+        used_at = str(store.rows(query, [run.run_id])[0]["used"] or used_at)
     store.write(
         runs=[
             {
@@ -49,7 +68,7 @@ def save_run(store: Store, run: Run) -> None:
                 "purpose": run.purpose,
                 "model": run.model,
                 "settings": run.model_dump_json(),
-                "used_at": now(),
+                "used_at": used_at,
             }
         ]
     )
@@ -57,6 +76,12 @@ def save_run(store: Store, run: Run) -> None:
 
 def is_known(store: Store, run: Run) -> bool:
     return bool(store.rows("FROM runs WHERE run_id = ?", [run.run_id]))
+
+
+def answered_runs(store: Store, purpose: Purpose) -> list[Run]:
+    """The latest first."""
+    query = "SELECT settings FROM runs SEMI JOIN responses USING (run_id) WHERE purpose = ? ORDER BY used_at DESC"
+    return [Run.model_validate_json(row["settings"]) for row in store.rows(query, [purpose])]
 
 
 def mined_run(store: Store, model: PathLike | None = None) -> Run:

@@ -13,8 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
+
+from .migrations import forget_empty_replies
+from .spool_repair import fit_rows
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +39,24 @@ KEYS: dict[str, tuple[str, ...]] = {
     "marks": ("evaluation_id", "role", "position"),
     "judgements": ("case_key", "judge"),
     "benchmark_images": ("digest",),
+    "sightings": ("subject", "variant", "url"),
     "image_files": (),
 }
 _BYTES_PER_TRANSACTION = 8 << 20
+# NaN and infinity are read as missing: one of them would spoil every sum.
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+# What a row can cause. A full disk is none of these, and leaves the spool as it is.
+_ODD_VALUE = (
+    duckdb.DataError,
+    duckdb.IntegrityError,
+    duckdb.ProgrammingError,
+    duckdb.NotSupportedError,
+    pa.ArrowException,
+    ValueError,
+    TypeError,
+    KeyError,
+    OverflowError,
+)
 
 
 def write(folder: Path, tables: Mapping[str, Sequence[Row]]) -> None:
@@ -60,32 +79,64 @@ def is_empty(folder: Path) -> bool:
 def drain(folder: Path, database: DuckDBPyConnection) -> None:
     tables: dict[str, list[Row]] = defaultdict(list)
     taken: list[str] = []
-    size = 0
+    size, met_empty_reply = 0, False
     # As names: a long wait can leave a million files, and paths take ten times the memory.
     names = sorted(name for name in os.listdir(folder) if name.endswith(".json"))
     for name in names:
         with open(path := f"{folder}/{name}", "rb", buffering=0) as file:
             encoded = file.read()
-        try:
-            content = json.loads(encoded)
-        except ValueError:  # Only a power cut leaves this. The rows are missing, so they are done again.
+        if (content := _parsed(encoded)) is None:  # A power cut leaves this. The missing rows are done again.
             log.warning("Setting aside %s, which is damaged.", path)
             os.replace(path, path.removesuffix(".json") + ".damaged")
             continue
         for table, rows in content.items():
             tables[table] += rows
+        met_empty_reply |= any(
+            row.get("response") == "" and not row.get("tokens") for row in content.get("responses", ())
+        )
         taken.append(path)
         if (size := size + len(encoded)) >= _BYTES_PER_TRANSACTION:
             _move_in(tables, taken, database)
             tables, taken, size = defaultdict(list), [], 0
     if taken:
         _move_in(tables, taken, database)
+    if met_empty_reply:  # An older release may have left it here, where the migration could not see it.
+        forget_empty_replies(database)
+
+
+def _parsed(encoded: bytes) -> dict[str, list[Row]] | None:
+    try:
+        content = _DECODER.decode(encoded.decode())
+    except (ValueError, RecursionError):
+        return None
+    is_tables = isinstance(content, dict) and all(
+        isinstance(rows, list) and all(isinstance(row, dict) for row in rows) for rows in content.values()
+    )
+    return content if is_tables else None
 
 
 def _move_in(tables: dict[str, list[Row]], paths: Sequence[str], database: DuckDBPyConnection) -> None:
+    try:
+        _insert(tables, database)
+    except _ODD_VALUE:
+        database.rollback()
+        fitted = {table: fit_rows(database, table, tables[table]) for table in KEYS if tables[table]}
+        if hopeless := {table: rows for table, (_, rows) in fitted.items() if rows}:
+            aside = Path(paths[0]).with_suffix(".damaged")
+            aside.write_text(json.dumps(hopeless), encoding="utf-8")
+            log.warning(
+                "%d results cannot be stored, and are set aside in %s.", sum(map(len, hopeless.values())), aside
+            )
+        _insert({table: rows for table, (rows, _) in fitted.items()}, database)
+    for path in paths:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _insert(tables: Mapping[str, list[Row]], database: DuckDBPyConnection) -> None:
     database.begin()
     for table, key in KEYS.items():
-        if rows := tables[table]:
+        if rows := tables.get(table):
             if key:
                 rows = list({tuple(row[name] for name in key): row for row in rows}.values())
             names = dict.fromkeys(name for row in rows for name in row)
@@ -94,6 +145,3 @@ def _move_in(tables: dict[str, list[Row]], paths: Sequence[str], database: DuckD
             database.execute(f"INSERT {on_conflict} INTO {table} BY NAME FROM spooled")
             database.unregister("spooled")
     database.commit()
-    for path in paths:
-        with suppress(FileNotFoundError):
-            os.unlink(path)

@@ -59,6 +59,13 @@ FROM ask_errors e JOIN runs USING (run_id) JOIN sample_index i USING (input_id)
 ANTI JOIN (SELECT run_id, input_id FROM responses WHERE rollout = 0) USING (run_id, input_id)
 WHERE runs.purpose = 'mine';
 
+-- Failures whose pass rate lacks a sampled attempt, because it could not be had.
+CREATE OR REPLACE VIEW skipped_rollouts AS
+SELECT f.sample_id, f.model, e.rollout, e.reason, e.detail, f.source, e.run_id
+FROM ask_errors e JOIN results f USING (run_id, input_id)
+ANTI JOIN (SELECT run_id, input_id, rollout FROM responses) USING (run_id, input_id, rollout)
+WHERE e.rollout > 0 AND f.result = 'failed';
+
 -- A label is stale, and left out here, once its row has changed or is no longer a failure.
 CREATE OR REPLACE VIEW attributions AS
 SELECT

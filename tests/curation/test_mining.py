@@ -3,7 +3,11 @@ import shutil
 import pytest
 
 import gpro_data
+from gpro_data.attribution.failures import PERSON, Label
+from gpro_data.core.layout import Layout
 from gpro_data.inference.local import LocalBackend
+from gpro_data.store.database import Store
+from support.chat_server import completion, judgement
 from support.datasets import digit_rows, noise_image, write_jsonl
 
 ALL_ATTEMPTS = "SELECT sample_id, rollout, response FROM attempts ORDER BY ALL"
@@ -152,3 +156,62 @@ def test_held_out_rows_are_not_mined(mine, tmp_path, query):
     mine(write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 20)), holdout=0.4, rollouts=0)
     rows = query("SELECT DISTINCT held_out, sample_id IN (SELECT sample_id FROM attempts) FROM samples ORDER BY 1")
     assert rows == [(False, True), (True, False)]
+
+
+@pytest.fixture
+def served(serve, tmp_path):
+    """Mines 8 rows of a student that says 1 in five tokens. Returns the run and the temperatures asked for."""
+    data = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 8))
+
+    def respond(request):
+        if request.body["max_tokens"] < 5:
+            return completion(*["Hm"] * request.body.get("n", 1), finish_reason="length")
+        return completion(*["2" if "Think twice" in request.text else "1"] * request.body.get("n", 1), usage=(9, 5))
+
+    def mine(**options):
+        server.requests.clear()
+        run = gpro_data.mine("student", data, servers=[server.url], **options).run
+        return run, {request.body["temperature"] for request in server.requests}
+
+    server = serve(respond)
+    return mine
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"temperature": 0.5}, {"max_new_tokens": 4096}])
+def test_other_sampling_settings_repeat_no_greedy_answer_and_pay_for_no_label(served, serve, change):
+    teacher = serve(lambda request: completion(judgement()))
+    first, _ = served()
+    gpro_data.attribute("judge", servers=[teacher.url])
+    second, temperatures = served(**change)
+    assert second.run_id != first.run_id and temperatures == {change.get("temperature", 1)}
+    assert second.causes == {"perception": 6}
+    assert gpro_data.attribute("judge", servers=[teacher.url]).remaining == 0 and len(teacher.requests) == 6
+
+
+def test_an_answer_is_not_reused_under_a_cap_that_would_change_it(served):
+    outcomes = [served(max_new_tokens=cap, rollouts=0) for cap in (3, 9, 4, 6)]
+    assert [(run.cut_off, bool(asked)) for run, asked in outcomes] == [(8, True), (0, True), (8, True), (0, False)]
+
+
+def test_a_label_follows_its_response_alone_and_a_person_has_the_last_word(served, query):
+    def person_says(run, cause):
+        Store(Layout.at(None)).write(labels=[Label(cause).row(run.run_id, sample_id, PERSON, PERSON)])
+
+    first, _ = served()
+    ((sample_id,),) = query("SELECT min(sample_id) FROM samples WHERE answer = '3'")
+    person_says(first, "reasoning")
+    second, _ = served(seed=1)
+    assert (second.causes, served(prompt="Think twice.")[0].causes) == ({"reasoning": 1}, {})
+    person_says(second, "bad_question")
+    assert served()[0].causes == {"bad_question": 1}
+    person_says(first, None)
+    assert served(seed=1)[0].causes == {}
+
+
+def test_held_out_rows_join_the_models_run_and_never_change_the_latest(served, query):
+    first, _ = served(holdout=0.4, prompt="brief", max_new_tokens=50, seed=3, temperature=0.7)
+    joined, _ = served(held_out=True)
+    assert joined.run_id == first.run_id and first.answered < joined.answered == 8
+    apart, _ = served(held_out=True, prompt="plain")
+    assert [run.run_id for run in gpro_data.status().runs] == [apart.run_id, first.run_id]
+    assert gpro_data.attribute("probe").run.run_id == first.run_id

@@ -5,13 +5,14 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import pytest
 
 import gpro_data
 from gpro_data.data.images import pixel_digest
-from support.chat_server import completion, failure
+from support.chat_server import Response, completion, failure
 from support.datasets import digit_rows, noise_image, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -251,3 +252,80 @@ def test_a_server_that_only_fails_does_not_use_up_a_rows_attempts(data, serve):
 
     servers = [serve(lambda request: failure(500)).url, serve(slow).url]
     assert gpro_data.mine("other", data, servers=servers, concurrency=4, rollouts=0).run.answered == 12
+
+
+def many_rows(tmp_path, count):
+    noise_image(0, (32, 32)).save(tmp_path / "one.png")
+    rows = [{"question": f"What is {number}?", "answer": "1", "image": "one.png"} for number in range(count)]
+    return write_jsonl(tmp_path / "many.jsonl", rows)
+
+
+@pytest.mark.parametrize("usage", [{"prompt_tokens": 9, "completion_tokens": 0}, None])
+def test_empty_replies_with_no_tokens_stop_the_run_and_are_asked_again(tmp_path, serve, query, usage):
+    empty = Response(completion("").body | {"usage": usage})
+    data, server = many_rows(tmp_path, 150), serve(lambda r: says_one(r) if len(server.requests) <= 5 else empty)
+    with pytest.raises(gpro_data.GproError, match="empty reply"):
+        gpro_data.mine("other", data, servers=[server.url], concurrency=2)
+    assert query("FROM failures") == [] and len(server.requests) < 120
+    server.respond = says_one
+    assert gpro_data.mine("other", data, servers=[server.url]).run.solved == 150
+
+
+def test_a_model_that_ends_at_once_has_answered(data, serve, query):
+    server = serve(lambda request: completion(*[""] * request.body.get("n", 1), usage=(9, request.body.get("n", 1))))
+    assert gpro_data.mine("other", data, servers=[server.url]).run.failed == 12
+    assert query(ROLLOUTS) == [([0, 1, 2, 3, 4],)]
+
+
+@pytest.mark.parametrize(
+    "refusal", [failure(400, "No sampling here"), completion(None, finish_reason="content_filter")]
+)
+def test_refused_rollouts_are_listed_and_fail_the_command(data, serve, cli, query, refusal):
+    server = serve(lambda request: refusal if request.body["temperature"] else says_one(request))
+    arguments = ("mine", "--model", "other", "--data", data, "--server", server.url)
+    outcome = cli(*arguments)
+    assert outcome.code == 1 and "9 failures lack sampled attempts" in outcome.err
+    assert query("SELECT count(*) FROM skipped_rollouts") == [(9,)]
+    server.respond = says_one
+    assert cli(*arguments).code == 0 and query("FROM skipped_rollouts") == []
+
+
+def test_n_may_be_refused_in_any_words(data, serve, query):
+    server = serve(lambda request: failure(400, "One at a time, please") if "n" in request.body else says_one(request))
+    gpro_data.mine("other", data, servers=[server.url])
+    assert query(ROLLOUTS) == [([0],), ([0, 1, 2, 3, 4],)]
+
+
+@pytest.mark.parametrize("command", ["mine", "evaluate"])
+def test_a_run_resumes_past_over_a_hundred_refused_rows(tmp_path, serve, cli, query, command):
+    def respond(request):
+        if zlib.crc32(request.text.encode()) % 3:
+            return failure(400, "too long")
+        return failure(401) if stops and len(server.requests) > 200 else says_one(request)
+
+    server, stops = serve(respond), True
+    arguments = (command, "--model", "other", "--data", many_rows(tmp_path, 240), "--server", server.url)
+    assert "refused the key" in cli(*arguments, "--concurrency", 2).err
+    stops = False
+    assert cli(*arguments, "--concurrency", 2).code == 0
+    ((answered, refused),) = query("SELECT (SELECT count(*) FROM responses), (SELECT count(*) FROM ask_errors)")
+    assert answered + refused == 240 and refused > 120
+
+
+def test_claude_is_asked_with_a_temperature_and_no_top_p(data, serve, caplog):
+    both = failure(400, "`temperature` and `top_p` cannot both be specified for this model. Please use only one.")
+    server = serve(lambda request: both if {"temperature", "top_p"} <= request.body.keys() else says_one(request))
+    assert gpro_data.mine("other", data, servers=[server.url]).run.answered == 12
+    assert {request.body["temperature"] for request in server.requests} == {0, 1} and "greedy" not in caplog.text
+
+
+def test_a_reasoning_model_is_a_student_whose_answers_are_not_called_greedy(data, serve, caplog):
+    def respond(request):
+        for name in request.body.keys() & {"temperature", "top_p", "max_tokens", "top_k"}:
+            return failure(400, f"Unsupported parameter: '{name}' is not supported with this model.")
+        return says_one(request)
+
+    url = serve(respond).url
+    assert gpro_data.mine("other", data, servers=[url]).run.answered == 12
+    (result,) = gpro_data.evaluate("other", data=data, servers=[url])
+    assert "none of its answers is greedy" in caplog.text and "none of its answers is greedy" in result.notes[-1]

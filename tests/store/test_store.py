@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -10,10 +11,11 @@ import gpro_data
 from gpro_data.core.claims import claim
 from gpro_data.core.layout import Layout
 from gpro_data.core.records import Picture, Question
+from gpro_data.store import spool
 from gpro_data.store.database import Store, WorkspaceBusy
 from gpro_data.store.sample_index import connected_roots
 
-ERROR = {"run_id": "r", "input_id": "i", "reason": "why", "detail": None}
+ERROR = {"run_id": "r", "input_id": "i", "reason": "why", "detail": None, "rollout": 0}
 
 
 @pytest.fixture
@@ -132,3 +134,36 @@ def test_groups_are_the_connected_keys(links):
         touching = [group for group in groups if group & set(keys)]
         groups = [group for group in groups if group not in touching] + [set(keys).union(*touching)]
     assert connected_roots(links) == {key: min(group) for group in groups for key in group}
+
+
+RESPONSE = {"run_id": "r", "input_id": "i", "rollout": 0, "response": "7", "finish_reason": "stop", "tokens": 1}
+LABEL = {"run_id": "r", "sample_id": "s", "teacher_key": "k", "teacher": "t", "labelled_at": "2026-01-02T03:04:05"}
+ODD = ["\ud83d", 2**32, -(2**70), float("nan"), None, True, "", [], ["\udc00"], {"a": 1}, [{"question": 1}], 1.5]
+
+
+def test_a_row_keeps_all_but_its_odd_value(store):
+    facts = [{"question": "Why \ud83d", "answer": "2"}]
+    store.write(responses=[RESPONSE | {"tokens": 2**32}], ask_errors=[ERROR | {"detail": "cut \ud83d"}])
+    store.write(labels=[LABEL | {"cause": "reasoning", "facts": facts, "input_tokens": 2**64, "output_tokens": 3}])
+    assert store.rows("SELECT response, tokens FROM responses") == [{"response": "7", "tokens": None}]
+    assert store.rows("SELECT detail FROM ask_errors") == [{"detail": "cut ?"}]
+    (label,) = store.rows("FROM labels")
+    assert (label["cause"], label["facts"][0]["question"], label["output_tokens"]) == ("reasoning", "Why ?", 3)
+    assert list(store.layout.spool.iterdir()) == []
+
+
+@pytest.mark.parametrize(("table", "row"), [("responses", RESPONSE), ("labels", LABEL | {"facts": None})])
+def test_no_value_in_any_column_locks_the_workspace_or_costs_another_row(store, table, row):
+    with store.open() as database:
+        for number, (column, value) in enumerate((column, value) for column in [*row, "unknown"] for value in ODD):
+            store.write(**{table: [row | {column: value}, row | {"run_id": f"good {number}"}]})
+            spool.drain(store.layout.spool, database)
+    assert store.rows(f"SELECT count(*) AS n FROM {table} WHERE run_id LIKE 'good %'") == [{"n": number + 1}]
+
+
+@pytest.mark.parametrize("content", [[], {"labels": 1}, {"labels": [1]}, {"labels": [{"cause": "reasoning"}]}])
+def test_what_cannot_be_stored_is_set_aside_whole(store, content):
+    (store.layout.spool / "0-odd.json").write_text(json.dumps(content))
+    store.write(ask_errors=[ERROR])
+    assert store.rows("FROM ask_errors") == [ERROR]
+    assert [json.loads(path.read_text()) for path in store.layout.spool.iterdir()] == [content]

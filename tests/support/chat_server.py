@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import threading
+import uuid
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -59,6 +60,11 @@ def failure(status, message="no", code=None, type="error", **headers):
     return Response({"error": error}, status, {name.replace("_", "-"): value for name, value in headers.items()})
 
 
+def vllm_card(name, root):
+    """As vLLM's, it is never the same twice."""
+    return lambda: {"id": name, "owned_by": "vllm", "root": root, "permission": [{"id": f"modelperm-{uuid.uuid4()}"}]}
+
+
 def judgement(cause="perception", **changes):
     record = {
         "visual_facts": [{"question": "How many rows are there?", "answer": "2"}],
@@ -79,10 +85,13 @@ class _Server(ThreadingHTTPServer):
 
 
 class ChatServer:
-    """`respond` takes a Request and returns a Response, or None to drop the connection."""
+    """`respond` takes a Request and returns a Response, or None to drop the connection.
 
-    def __init__(self, respond, port=0):
-        self.respond, self.requests = respond, []
+    It lists no models, unless `card` returns the entry of one. Requests for that list are kept apart, in `listings`.
+    """
+
+    def __init__(self, respond, port=0, card=None):
+        self.respond, self.card, self.requests, self.listings = respond, card, [], []
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -118,6 +127,9 @@ class ChatServer:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle(self, request):
+        if (request.method, request.path) == ("GET", "/v1/models"):
+            self.listings.append(request)
+            return Response({"object": "list", "data": [self.card()]}) if self.card else failure(404)
         self.requests.append(request)
         return self.respond(request)
 
