@@ -82,6 +82,7 @@ class FakeOpenAI:
         self.queue_requests, self.max_file_bytes = queue_requests, max_file_bytes
         self.polls_needed, self.reply, self.queue_message = 2, None, "The queue is full."
         self.billed, self.dollars, self.violations = Counter(), 0.0, []
+        self.junk = self.deleted = 0  # Billed replies that were `reply`, and that were deleted with their batch.
         self.files, self.batches, self._work = {}, [], {}
         self._lock = threading.RLock()
 
@@ -122,7 +123,7 @@ class FakeOpenAI:
         question = record_of(request)["question"]
         number = zlib.crc32(question.encode())
         if self.reply:
-            reply = self.reply
+            reply, self.junk = self.reply, self.junk + 1
         elif self.faulty_one_in and number % self.faulty_one_in == 0:
             reply = ROW_FAULTS[number // self.faulty_one_in % len(ROW_FAULTS)]
         else:
@@ -208,5 +209,6 @@ class FakeOpenAI:
             batch[name] = self._store("".join(json.dumps(r) + "\n" for r in results).encode()) if results else None
         batch["usage"] = {"input_tokens": USAGE[0] * len(outputs), "output_tokens": USAGE[1] * len(outputs)}
         if ending == "deleted":
+            self.deleted += len(outputs)
             for name in ("output_file_id", "error_file_id"):
                 self.files.pop(batch[name], None)
