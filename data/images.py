@@ -3,9 +3,10 @@
 import hashlib
 import io
 import math
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
@@ -19,6 +20,9 @@ MAX_PIXELS = 64_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 OUT_OF_MEMORY = "out of memory"
 _PIXELS_PER_STRIP = 1 << 20
+# Larger images are decoded one at a time, or eight threads could need 4 GB.
+_LARGE_PIXELS = 16_000_000
+_LARGE_TURN = threading.Lock()
 
 
 @contextmanager
@@ -37,13 +41,18 @@ def decode_image(content: bytes) -> Image.Image:
             image = Image.open(io.BytesIO(content), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        ImageOps.exif_transpose(image, in_place=True)
+        with _LARGE_TURN if image.width * image.height > _LARGE_PIXELS else nullcontext():
+            return _upright_in_rgb(image)
     except Image.DecompressionBombError as error:
         raise RowError("oversized image", f"more than {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise RowError("not an image", f"expected one of {', '.join(FORMATS)}") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise RowError("broken image", first_line(error)) from error
+
+
+def _upright_in_rgb(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "RGB" and not image.has_transparency_data:
         return image
     result = Image.new("RGB", image.size)

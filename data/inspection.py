@@ -39,6 +39,7 @@ class ImageInspector:
     def __init__(self, source: Source, earlier: dict[str, Finding], pack_folder: Path) -> None:
         self._source, self._earlier, self._pack = source, earlier, pack_folder / PACK_FILE
         self._pack_lock = threading.Lock()
+        perceptual_hash(Image.new("L", (1, 1)))  # Imports SciPy now, before a large image can leave no memory for it.
         self.found: dict[str, Finding] = {}
         self._problems: dict[str, RowError] = {}
 
