@@ -75,11 +75,12 @@ def test_a_leak_found_after_mining_stays_out_of_the_curriculum_whose_manifest_na
     gpro_data.attribute("probe")
     leaked = digit_rows(tmp_path, 16)
     gpro_data.ingest(decontaminate=[write_jsonl(tmp_path / "bench.jsonl", leaked), "mmvet"])
-    outcome = cli("build-curriculum", "--size", 64, "--out", "rows")
+    outcome = cli("build-curriculum", "--size", 52, "--out", "rows")
     manifest = read_manifest(tmp_path / "rows")
     assert "not checked for items of mmvet" in outcome.err
     assert manifest.decontamination["digits"].model_dump() == {"checked": ["bench.jsonl"], "not_checked": ["mmvet"]}
-    used = {lesson.question.text for lesson in read_lessons(tmp_path / "rows", manifest.files["train"])}
+    files = manifest.files["train"] + manifest.files["validation"]
+    used = {lesson.question.text for lesson in read_lessons(tmp_path / "rows", files)}
     assert len(used) == 16 and not used & {row["question"] for row in leaked}
 
 
