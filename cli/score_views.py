@@ -93,6 +93,13 @@ def _remarks(result: "Evaluation") -> list[str]:
     if result.judge:
         remarks.append(f"Judged by {result.judge}.")
     for role, each in result.scores.items():
+        if each.grader_accuracy is not None:
+            remarks.append(
+                f"{_name(role, each)}: {100 * each.grader_accuracy:.1f} by gpro-data's grader. "
+                "The table follows the benchmark's own rule."
+            )
+        if each.ungraded:
+            remarks.append(f"{_name(role, each)}: the grader failed on {each.ungraded:,} answers, which are left out.")
         if each.hit_the_cap:
             remarks.append(
                 f"{_name(role, each)}: {each.hit_the_cap:,} responses hit the cap of {result.max_new_tokens} tokens."

@@ -11,6 +11,7 @@ from typing import get_args
 import polars as pl
 import pyarrow as pa
 
+from ..attribution.experiments import update_probe_labels
 from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
@@ -131,6 +132,7 @@ def _build(
 ) -> CurriculumResult:
     mend_sources(store)
     regrade(store)
+    update_probe_labels(store, run)
     adopt_earlier_sides(store)
     with store.open() as database:
         query = _POOL.format(labels="FROM causes" if teacher is None else _ONE_TEACHERS)

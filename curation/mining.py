@@ -37,7 +37,7 @@ ORDER BY place, sample_id LIMIT $limit
 _PENDING = f"""
 WITH progress AS (
     SELECT
-        sample_id, bool_or(outcome != 'correct' AND NOT cut_off) FILTER (rollout = 0) AS failed,
+        sample_id, bool_or(outcome IN ('wrong', 'no_answer') AND NOT cut_off) FILTER (rollout = 0) AS failed,
         count(*) FILTER (rollout BETWEEN 1 AND $rollouts) AS sampled
     FROM grades WHERE run_id = $run_id GROUP BY ALL
 ), pending AS (

@@ -24,7 +24,7 @@ from ..store.spool import Row
 from .benchmarks import NAMES, benchmark_exam, parse_benchmark
 from .exams import Exam, own_exam, workspace_exam
 from .judging import Judge, case_key, judge_answers
-from .rules import by_grader
+from .rules import verdicts
 from .scores import Evaluation, Role, read_evaluation
 
 HELD_OUT, VALIDATION = "Held-out rows", "Validation rows"
@@ -139,15 +139,11 @@ class _Sitting:
         checkpoints = [spec for spec in (self.engine.spec, self.rival) if spec and spec.base]
         trained_on = [SeenRows.of_checkpoint(Path(spec.location)) for spec in checkpoints]
         seen = [any(rows.covers(item.question, item.phashes) for rows in trained_on) for item in exam.items]
-        notes = (
-            exam.notes
-            + _unread_answers(exam, answers[Role.MODEL][1])
-            + [
-                f"{Path(spec.name).name} has no {SEEN_FILE}, so some of these rows may have been trained on."
-                for spec in checkpoints
-                if not Path(spec.location, SEEN_FILE).is_file()
-            ]
-        )
+        notes = exam.notes + [
+            f"{Path(spec.name).name} has no {SEEN_FILE}, so some of these rows may have been trained on."
+            for spec in checkpoints
+            if not Path(spec.location, SEEN_FILE).is_file()
+        ]
         if note := temperature_note(self.store, answers[Role.MODEL][0]):
             notes.append(note)
         run_ids = {role: run.run_id for role, (run, _) in answers.items()}
@@ -194,18 +190,11 @@ def _mark(exam: Exam, position: int, reply: Reply | None) -> Row:
         "category": item.category,
         "group_id": item.group,
         "variants": item.variants,
-        "score": float(exam.rule(reply, item.key, question.text)) if reply and exam.rule else None,
+        "score": None,
+        "grader_score": None,
+        **(verdicts(exam.rule, reply, item.key, question.text) if reply and exam.rule else {}),
         "case_key": case_key(question.text, question.answers[0], reply.text) if reply and not exam.rule else None,
     }
-
-
-def _unread_answers(exam: Exam, replies: Sequence[Reply | None]) -> list[str]:
-    """A low score can be the rule's doing: MathVision's does not read "Answer: B"."""
-    if exam.rule is None or exam.rule is by_grader:
-        return []
-    given = [(reply, item.key, item.question.text) for item, reply in zip(exam.items, replies, strict=True) if reply]
-    unread = sum(by_grader(*each) and not exam.rule(*each) for each in given)
-    return [f"{unread:,} answers that this rule counts as wrong are right by gpro-data's grader."] if unread else []
 
 
 def _layer_shares(replies: Sequence[Reply | None]) -> tuple[tuple[float, ...], ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 
 from ..core.records import Reply
-from ..grading import Grade, grade
+from ..grading import Grade, Outcome, grade
 from ..grading.markup import plain, tidy
 from ..grading.quantities import as_quantity
 from ..grading.sentences import MAX_PASSAGE
@@ -52,6 +52,15 @@ def _last_stated(reply: Reply, forms: tuple[Form, ...]) -> str | None:
 
 def by_grader(reply: Reply, key: Key, question: str) -> bool:
     return _graded(reply, key, question).correct
+
+
+def verdicts(rule: Rule, reply: Reply, key: Key, question: str) -> dict[str, float]:
+    """The rule's score, with the grader's beside it if that is another rule. Neither, if the grader failed."""
+    if (graded := _graded(reply, key, question)).outcome is Outcome.UNGRADED:
+        return {}
+    if rule is by_grader:
+        return {"score": float(graded.correct)}
+    return {"score": float(rule(reply, key, question)), "grader_score": float(graded.correct)}
 
 
 def mathvision(reply: Reply, key: Key, question: str) -> bool:

@@ -40,6 +40,8 @@ class Score:
     seconds_per_answer: float | None
     hit_the_cap: int
     not_asked: int
+    ungraded: int  # The grader failed on these answers, so they are in no accuracy.
+    grader_accuracy: float | None  # Where `accuracy` follows a benchmark's own rule.
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ def score_of(marks: Sequence[Row]) -> Score:
     totals = [sum(mark["route_counts"][route] for mark in asked if mark["route_counts"]) for route in Route]
     problems = defaultdict(list)
     for mark in asked:
-        problems[mark["group_id"]].append(mark)
+        if mark["score"] is not None:
+            problems[mark["group_id"]].append(mark)
     whole = [variants for variants in problems.values() if len(variants) == variants[0]["variants"]]
     return Score(
         model=marks[0]["model"],
@@ -103,6 +106,8 @@ def score_of(marks: Sequence[Row]) -> Score:
         seconds_per_answer=_mean([mark["seconds"] for mark in asked]),
         hit_the_cap=sum(mark["finish_reason"] == "length" for mark in asked),
         not_asked=len(marks) - len(asked),
+        ungraded=sum(mark["score"] is None and mark["case_key"] is None for mark in asked),
+        grader_accuracy=_mean([mark["grader_score"] for mark in asked]),
     )
 
 

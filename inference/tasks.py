@@ -61,7 +61,7 @@ class Attempt(Answer):
 
     @property
     def failed(self) -> bool:
-        return not self.grade.correct and not self.cut_off
+        return self.grade.outcome in (Outcome.WRONG, Outcome.NO_ANSWER) and not self.cut_off
 
     def grade_row(self, run_id: str, sample_id: str) -> Row:
         return {

@@ -28,3 +28,6 @@ GROUP BY ALL;
 UPDATE runs SET used_at = (SELECT min(used_at) FROM runs) - INTERVAL 1 SECOND
 WHERE run_id IN (SELECT run_id FROM grades JOIN sample_index USING (sample_id) GROUP BY ALL HAVING bool_and(held_out))
     AND purpose = 'mine';
+
+-- The grader's verdict, where `score` follows a benchmark's own rule.
+ALTER TABLE marks ADD COLUMN grader_score DOUBLE;

@@ -24,8 +24,8 @@ WHERE input_id IN (SELECT input_id FROM sample_index GROUP BY input_id HAVING co
 
 CREATE OR REPLACE VIEW attempts AS
 SELECT
-    g.sample_id, runs.model, g.rollout, r.response, g.outcome = 'correct' AS correct, r.finish_reason,
-    g.outcome, g.extracted, g.cut_off, r.tokens, r.route_counts, r.reasoning, g.run_id
+    g.sample_id, runs.model, g.rollout, r.response, nullif(g.outcome, 'ungraded') = 'correct' AS correct,
+    r.finish_reason, g.outcome, g.extracted, g.cut_off, r.tokens, r.route_counts, r.reasoning, g.run_id
 FROM grades g
 JOIN runs USING (run_id)
 JOIN sample_index i USING (sample_id)
@@ -44,9 +44,9 @@ JOIN runs USING (run_id)
 JOIN sample_index i USING (sample_id)
 LEFT JOIN (
     SELECT run_id, sample_id, avg((outcome = 'correct')::INTEGER) AS pass_rate, count(*) AS rollouts
-    FROM grades WHERE rollout > 0 GROUP BY ALL
+    FROM grades WHERE rollout > 0 AND outcome != 'ungraded' GROUP BY ALL
 ) sampled USING (run_id, sample_id)
-WHERE g.rollout = 0 AND runs.purpose = 'mine';
+WHERE g.rollout = 0 AND g.outcome != 'ungraded' AND runs.purpose = 'mine';
 
 CREATE OR REPLACE VIEW failures AS
 SELECT f.sample_id, f.model, r.response, f.pass_rate, f.rollouts, f.source, r.reasoning, f.run_id
@@ -57,7 +57,11 @@ CREATE OR REPLACE VIEW skipped AS
 SELECT i.sample_id, runs.model, e.reason, e.detail, i.source, i.position, e.run_id
 FROM ask_errors e JOIN runs USING (run_id) JOIN sample_index i USING (input_id)
 ANTI JOIN (SELECT run_id, input_id FROM responses WHERE rollout = 0) USING (run_id, input_id)
-WHERE runs.purpose = 'mine';
+WHERE runs.purpose = 'mine'
+UNION ALL
+SELECT sample_id, runs.model, 'grader bug', 'A newer gpro-data grades the stored response.', source, position, run_id
+FROM grades JOIN runs USING (run_id) JOIN sample_index USING (sample_id)
+WHERE outcome = 'ungraded' AND rollout = 0 AND runs.purpose = 'mine';
 
 -- Failures whose pass rate lacks a sampled attempt, because it could not be had.
 CREATE OR REPLACE VIEW skipped_rollouts AS
@@ -115,7 +119,7 @@ WITH judges AS (
 SELECT
     e.benchmark, runs.model, m.role, m.item, m.question, m.answer, r.response, coalesce(m.score, j.score) AS score,
     m.seen, m.category, r.finish_reason, r.tokens, r.seconds, r.route_counts, r.pieces, r.routes, judges.judge,
-    m.sample_id, m.group_id, m.variants, m.position, m.case_key, m.run_id, m.evaluation_id
+    m.sample_id, m.group_id, m.variants, m.position, m.case_key, m.run_id, m.evaluation_id, m.grader_score
 FROM marks m
 JOIN evaluations e USING (evaluation_id)
 JOIN runs ON runs.run_id = m.run_id

@@ -11,6 +11,7 @@ import gpro_data
 from gpro_data.cli.main import run
 from support.chat_server import ChatServer
 from support.datasets import digit_rows, write_jsonl
+from support.grader_bugs import raise_grader_bugs
 
 # Before torch is imported: the test processes share the cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -40,6 +41,11 @@ def isolated(monkeypatch, tmp_path):
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "GPRO_SERVER_API_KEY", "GPRO_WORKSPACE", "GPRO_DTYPE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def loud_grader(monkeypatch):
+    raise_grader_bugs(monkeypatch)
 
 
 @pytest.fixture

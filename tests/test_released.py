@@ -68,11 +68,14 @@ def test_probing_again_asks_nothing(query, no_local_model):
     assert Counter(query(probed)) == before
 
 
-def test_description_probes_that_were_graded_wrongly_are_redone_without_the_student(query):
+@pytest.mark.parametrize(
+    "command", [["attribute", "--teacher", "probe", "--limit", 1], ["build-curriculum", "--size", 8]], ids=str
+)
+def test_description_probes_that_were_graded_wrongly_are_redone_without_the_student(query, cli, command):
     fruit = f"JOIN samples USING (sample_id) WHERE description IS NOT NULL AND model = '{SERVED}'"
     probed = f"SELECT cause FROM attributions {fruit} AND teacher = 'probe'"
     assert query(probed) == [("reasoning",)] * 4
-    gpro_data.attribute("probe", model=SERVED, limit=1)  # Its server is gone.
+    assert cli(*command, "--model", SERVED).code == 0  # Its server is gone.
     assert query(probed) == [("perception",)] * 4
     assert query(f"SELECT DISTINCT teacher FROM causes {fruit}") == [(MODEL,)]
 

@@ -7,7 +7,7 @@ import torch
 
 from ..core.iterables import batched
 from ..core.records import Question
-from ..grading import grade
+from ..grading import Outcome, grade
 from ..models.contexts import Context
 from ..models.decoding import Trace, decode
 from ..models.policy import Policy
@@ -29,7 +29,7 @@ class Rollout:
 def roll_out(
     session: Session, jobs: Sequence[tuple[Question, int]], *, temperature: float, sample_routes: bool
 ) -> list[Rollout | None]:
-    """A graded response for each question and seed, or None where the question cannot be asked."""
+    """A graded response for each question and seed, or None where it cannot be asked or graded."""
     cap, rollouts = session.ask.max_new_tokens, dict[int, Rollout]()
     policy = Policy(session.reader, session.learner.gpr, sample_routes)
     for batch in batched(enumerate(jobs), session.config.runtime.decode_batch_size or 1):
@@ -48,6 +48,8 @@ def roll_out(
                 question=question.text,
                 truncated=completion.truncated,
             )
+            if verdict.outcome is Outcome.UNGRADED:
+                continue
             earned = reward(verdict.correct, trace.routes, trace.uncertainty, cap, session.config.reward)
             rollouts[place] = Rollout(question, context.length, completion.tokens, trace, earned)
     return [rollouts.get(place) for place in range(len(jobs))]

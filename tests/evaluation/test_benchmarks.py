@@ -171,10 +171,10 @@ def test_each_benchmark_is_read_and_scored(layout, hub, accuracy, worst_case, se
     assert gpro_data.sql("FROM samples").empty and gpro_data.sql("FROM attempts").empty
 
 
-def test_right_answers_that_the_authors_rule_cannot_read_are_counted(serve, tmp_path):
+def test_right_answers_that_the_authors_rule_cannot_read_count_in_the_graders_figure(serve, tmp_path):
     server = serve(lambda request: completion("Answer: C"))
     (result,) = gpro_data.evaluate("m", benchmarks=f"mathvision={mathvision(tmp_path, False)}", servers=[server.url])
-    assert result.model.accuracy == 0 and "1 answers that this rule counts as wrong" in result.notes[-1]
+    assert (result.model.accuracy, result.model.grader_accuracy) == (0, pytest.approx(1 / 3))
 
 
 def test_a_split_a_folders_name_and_a_limit_choose_the_items(tmp_path):
