@@ -19,18 +19,20 @@ from .terminal import TextOnlyStream
 
 FAILED, WRONG_USAGE = 1, 2
 
-# No usage reports, and no notices to break up the progress display.
-_QUIET_LIBRARIES = {
+_LIBRARY_SETTINGS = {
+    # No usage reports, and no notices to break up the progress display.
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "TRANSFORMERS_VERBOSITY": "error",
+    # Arrow's own allocator reserves about 1 GB of address space, which a cluster's `ulimit -v` counts.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
 }
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command and return its exit code."""
     logger, handler = logging.getLogger(__name__.partition(".")[0]), MessageHandler()
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # One voice for a team.
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # Only one process reports.
     logger.addHandler(handler)
     try:
         with redirect_stdout(TextOnlyStream(sys.stdout)):
@@ -59,7 +61,7 @@ def _fail(message: str, code: int) -> int:
 
 
 def main() -> NoReturn:
-    for name, value in _QUIET_LIBRARIES.items():
+    for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character is no reason to crash.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ..core.claims import claim
 from ..core.consent import require_consent
@@ -13,12 +14,12 @@ from ..core.hashing import content_key
 from ..core.progress import Progress
 from ..inference.budget import Budget
 from ..inference.chat import substitutes
-from ..inference.endpoints import openai_endpoint, server_endpoint
+from ..inference.endpoints import Endpoint, openai_endpoint, server_endpoint
 from ..inference.junk import JunkGuard
 from ..inference.prices import dollars_text, read_catalogue, steady_parameters
 from ..prompts.templates import builtin_template, render
 from ..store.database import Store
-from ..store.runs import now
+from ..store.runs import now, variant_name
 from ..store.spool import Row
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,15 @@ WHERE case_key IS NOT NULL AND list_contains($evaluations, evaluation_id)
 ORDER BY case_key
 """
 _REPLIES = "SELECT DISTINCT reply FROM judgements WHERE judge = ?"
+_WITNESSES = """
+SELECT DISTINCT ON (case_key) case_key, question, answer, response, j.reply
+FROM scores JOIN judgements j USING (case_key) WHERE j.judge = ? ORDER BY case_key LIMIT 24
+"""
+# Scores are those of the judge that was used last.
+_USE = """
+UPDATE judgements SET judged_at = $now
+WHERE judge = $judge AND case_key IN (SELECT case_key FROM marks WHERE list_contains($evaluations, evaluation_id))
+"""
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,8 @@ def read_mark(reply: str) -> float | None:
 def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> None:
     from ..inference.client import ChatClient
     from ..inference.metering import MeteredClient
+    from ..inference.recognition import Subject, is_providers_name, recognise
+    from ..inference.witnesses import Said, Witness
     from ..inference.workers import work_through
 
     endpoint = server_endpoint(judge.servers) if judge.servers else openai_endpoint()
@@ -68,23 +80,37 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
         record = {"question": case["question"], "reference": case["answer"], "response": case["response"]}
         return render(template, record=json.dumps(record, ensure_ascii=False))
 
-    async def mark(case: Row) -> None:
-        prompt, score, said = prompt_for(case), None, ""
+    def connect(place: Endpoint) -> ChatClient:
+        client = ChatClient(place, _CONCURRENCY)
+        metered[client] = MeteredClient(client, store, Budget(store, model, None), price)
+        return client
+
+    async def ask(case: Row, client: ChatClient) -> Said:
+        prompt = prompt_for(case)
         body = {
             "model": model,
             "messages": [{"role": "user", "content": prompt}],
             "max_completion_tokens": _REPLY_TOKENS,
         }
+        reply, charges = await metered[client].complete(body | settings, optional, len(prompt.encode()))
+        if charges:
+            store.write(charges=charges)
+        return Said(text := reply.choices[0].message.content or "", read_mark(text))
+
+    def witnesses(variant: int) -> list[Witness[ChatClient]] | None:
+        rows = store.rows(_WITNESSES, [variant_name(model, variant)])
+        return [Witness(Said(row["reply"], read_mark(row["reply"])), partial(ask, row)) for row in rows] or None
+
+    async def mark(case: Row) -> None:
+        score, said = None, ""
         for _ in range(_TRIES):
             try:
-                reply, charges = await metered.complete(body | settings, optional, len(prompt.encode()))
+                said = (await ask(case, client)).text
             except RowError as error:
                 raise GproError(f"The judge failed on an answer. Run the command again to go on ({error})") from error
-            if charges:
-                store.write(charges=charges)
-            if (score := read_mark(said := reply.choices[0].message.content or "")) is not None:
+            if (score := read_mark(said)) is not None:
                 break
-        row = {"case_key": case["case_key"], "judge": model, "score": score or 0.0, "reply": said, "judged_at": now()}
+        row = {"case_key": case["case_key"], "judge": name, "score": score or 0.0, "reply": said, "judged_at": now()}
         if score is None:
             guard.hold(row, _no_marks(model, said), paid_replies=_TRIES)
         else:
@@ -98,12 +124,18 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
         store.write(judgements=rows)
         progress.advance(len(rows))
 
-    with claim(store.layout.root / f"judge-{content_key(model)}.lock", f"Judging by {model}"):
-        if not (cases := store.rows(_PENDING, {"evaluations": list(evaluation_ids), "judge": model})):
+    metered: dict[ChatClient, MeteredClient] = {}
+    needs_consent = not judge.yes and (price is not None or not endpoint.is_on_this_machine)
+    subject = Subject(f"judge {model}", (model,), witnesses, connect, needs_consent, is_providers_name(endpoint, price))
+    name = variant_name(model, recognise(store, subject, endpoint))
+    chosen = {"evaluations": list(evaluation_ids), "judge": name}
+    with claim(store.layout.root / f"judge-{content_key(name)}.lock", f"Judging by {name}"):
+        store.rows(_USE, chosen | {"now": now()})
+        if not (cases := store.rows(_PENDING, chosen)):
             return
         if endpoint.is_openai and not endpoint.key:
             raise GproError("The answers are stored. To judge them, set OPENAI_API_KEY or give --judge-server URL.")
-        if not judge.yes and (price or not endpoint.is_on_this_machine):
+        if needs_consent:
             tokens = sum(len(prompt_for(case).encode()) for case in cases) / 4
             cost = (
                 f"for about {dollars_text(price.dollars(tokens, 8 * len(cases)))}"
@@ -111,9 +143,8 @@ def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> 
                 else "at a price not known here"
             )
             require_consent(f"Send {len(cases):,} answers to {model} at {endpoint.hosts}, {cost}?")
-        client, unreadable = ChatClient(endpoint, _CONCURRENCY), list[Row]()
-        metered = MeteredClient(client, store, Budget(store, model, None), price)
-        guard = JunkGuard[Row](any(read_mark(row["reply"]) is not None for row in store.rows(_REPLIES, [model])))
+        client, unreadable = connect(endpoint), list[Row]()
+        guard = JunkGuard[Row](any(read_mark(row["reply"]) is not None for row in store.rows(_REPLIES, [name])))
         with store.draining(), Progress("Judging", len(cases), unit="answers") as progress:
             try:
                 work_through(client, cases, mark)

@@ -113,8 +113,10 @@ def chat_app(assistant: Assistant, key: str | None) -> web.Application:
         except RowError as error:
             return _error(400, str(error))
 
+    started = int(time.time())  # By this, a client can see that the weights may have changed.
+
     async def models(request: web.Request) -> web.Response:
-        listed = {"id": name, "object": "model", "created": 0, "owned_by": "gpro-data"}
+        listed = {"id": name, "object": "model", "created": started, "owned_by": "gpro-data"}
         return web.json_response({"object": "list", "data": [listed]})
 
     async def complete(request: web.Request) -> web.Response:

@@ -122,7 +122,9 @@ def curriculum(_mined_once, tmp_path_factory):
     folder = tmp_path_factory.mktemp("curriculum")
     workspace = shutil.copytree(_mined_once / "gpro-run", folder / "gpro-run")
     gpro_data.attribute("probe", workspace=workspace)
-    return gpro_data.build_curriculum(24, formats=["trl"], workspace=workspace, out=folder / "rows").folder
+    return gpro_data.build_curriculum(
+        24, formats=["trl"], workspace=workspace, out=workspace / "curricula" / "rows"
+    ).folder
 
 
 @pytest.fixture

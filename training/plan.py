@@ -60,7 +60,9 @@ def make_plan(layout: Layout, model: PathLike | None, curriculum: PathLike | Non
     folder = layout.curricula.latest() if curriculum is None else Path(curriculum).expanduser().resolve()
     if folder is None:
         raise GproError(f"{layout.root} has no curriculum. Run `gpro-data build-curriculum`, or give --curriculum.")
-    manifest = read_manifest(folder)
+    manifest = read_manifest(folder, layout)
+    if model is None and manifest.model_key and not Path(manifest.model).is_absolute():
+        raise UsageError(f"The mined model was a folder called {manifest.model}. Give its folder or hub id as --model.")
     if model is None and Path(manifest.model).is_absolute() and not Path(manifest.model).exists():
         raise UsageError(f"The mined model was at {manifest.model}. Give its present folder or hub id as --model.")
     spec = resolve_model(model or manifest.model, layout)

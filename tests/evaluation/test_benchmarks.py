@@ -240,3 +240,10 @@ def test_a_judges_lost_reply_counts_at_its_worst_case(serve, tmp_path, query, mo
     gpro_data.evaluate(judge="gpt-4o", yes=True)
     ((dollars, unsettled),) = query("SELECT dollars, of_which_unsettled FROM spending")
     assert dollars > unsettled > 0
+
+
+def test_another_judge_under_the_name_gives_its_own_marks_and_each_keeps_its_work(serve, tmp_path):
+    gpro_data.evaluate("m", benchmarks=f"mmvet={mmvet(tmp_path / 'copy', False)}", servers=[serve(obeys).url])
+    judges = [serve(lambda request, mark=mark: completion(mark)) for mark in ("1.0", "0.0", "1.0")]
+    results = [gpro_data.evaluate(judge="judge", judge_servers=judge.url)[0] for judge in judges]
+    assert [(each.judge, each.model.accuracy) for each in results] == [("judge", 1), ("judge #2", 0), ("judge", 1)]

@@ -117,6 +117,11 @@ def test_training_needs_only_the_curriculum_folder(curriculum, tmp_path):
     assert output.stdout.strip() == "[]"
 
 
+def test_on_another_machine_a_mined_folder_is_asked_for_and_never_guessed(curriculum, tmp_path):
+    with pytest.raises(GproError, match="was a folder called student0"):
+        train(shutil.copytree(curriculum, tmp_path / "moved"))
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [("[ppo]\nrolouts = 4", "ppo.rolouts"), ("[ppo]\nclip = 3", "ppo.clip"), ("[ppo", "not TOML")],
