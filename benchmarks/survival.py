@@ -192,7 +192,8 @@ def attribute(mined, size, batch):
     )
     assert labels + problems == rows and problems < rows / 5 and not fake.violations
     assert recorded >= fake.dollars - 1e-6 and not (batch and list(fake.endings))
-    assert fake.junk <= (rows if batch and rows <= batches.ROWS_WITHOUT_TRIAL else 2 * (20 + size.concurrency))
+    most_junk = (2 + size.labelling_kills) * (20 + size.concurrency)  # A killed run starts its count again.
+    assert fake.junk <= (rows if batch and rows <= batches.ROWS_WITHOUT_TRIAL else most_junk)
     assert repeated <= lost + (0 if batch else (size.labelling_kills + stops) * size.concurrency)
 
 
