@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from .attribution.attribute import attribute as attribute
     from .attribution.audit import audit_teacher as audit_teacher
     from .core.errors import GproError as GproError
-    from .curation.curriculum import build_curriculum as build_curriculum
+    from .curation.curriculum.build import build_curriculum as build_curriculum
     from .curation.download import download as download
-    from .curation.ingest import ingest as ingest
-    from .curation.ingest import remove_source as remove_source
     from .curation.mining import mine as mine
+    from .curation.sources.ingest import ingest as ingest
+    from .curation.sources.ingest import remove_source as remove_source
     from .data.charts import write_charts as write_charts
     from .evaluation.evaluate import evaluate as evaluate
     from .evaluation.scores import compare as compare
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .reporting.report import report as report
     from .reporting.status import status as status
     from .training.config import TrainConfig as TrainConfig
-    from .training.trainer import train as train
+    from .training.run import train as train
 
 _MODULES = {
     "GproError": "core.errors",
@@ -32,18 +32,18 @@ _MODULES = {
     "TrainConfig": "training.config",
     "attribute": "attribution.attribute",
     "audit_teacher": "attribution.audit",
-    "build_curriculum": "curation.curriculum",
+    "build_curriculum": "curation.curriculum.build",
     "compare": "evaluation.scores",
     "download": "curation.download",
     "evaluate": "evaluation.evaluate",
-    "ingest": "curation.ingest",
+    "ingest": "curation.sources.ingest",
     "load": "models.assistant",
     "mine": "curation.mining",
-    "remove_source": "curation.ingest",
+    "remove_source": "curation.sources.ingest",
     "report": "reporting.report",
     "sql": "reporting.queries",
     "status": "reporting.status",
-    "train": "training.trainer",
+    "train": "training.run",
     "write_charts": "data.charts",
 }
 __all__ = list(_MODULES)

@@ -6,21 +6,21 @@ from functools import partial
 
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike, as_strings
-from ..inference.budget import total_spending
-from ..inference.regrading import regrade
-from ..inference.served_students import check_student
+from ..inference.runner import regrade
+from ..inference.servers import check_student
 from ..inference.tasks import Backend
 from ..models.catalog import resolve_served_model
 from ..models.loader import ModelLoader
+from ..remote.spending import total_spending
 from ..store.database import Store
 from ..store.runs import Run, mined_run, now
 from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
-from .experiments import label_by_probes, student_starter, verify_labels
 from .failures import DEFAULT_LIMIT, PROBE, pending_failures, probeable_failures
-from .labelling import Estimate, Sending, label_failures
-from .served_teacher import recognise_teacher
-from .teacher import choose_teacher
+from .probes import label_by_probes, student_starter, verify_labels
+from .teachers.labelling import Estimate, Sending, label_failures
+from .teachers.recognition import recognise_teacher
+from .teachers.teacher import choose_teacher
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from ..models.loader import ModelLoader
 from ..store.database import Store
 from .agreement import Confusion, wilson_interval
 from .failures import AUDIT_FIT, AUDIT_RUN, Failures
-from .labelling import Estimate, Sending, label_failures
 from .planted import planted_failures
-from .served_teacher import recognise_teacher
-from .teacher import choose_teacher
+from .teachers.labelling import Estimate, Sending, label_failures
+from .teachers.recognition import recognise_teacher
+from .teachers.teacher import choose_teacher
 
 NO_LABEL = "no label"
 

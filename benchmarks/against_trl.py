@@ -26,14 +26,14 @@ import trl
 
 import gpro_data
 from gpro_data.core.records import Kind, Question
-from gpro_data.data.curriculum_folder import Lesson
-from gpro_data.data.images import prepare_image
+from gpro_data.data.curriculum_folder import Example
+from gpro_data.data.images.pixels import prepare_image
 from gpro_data.grading import grade
 from gpro_data.models.assistant import picture_from
 from gpro_data.models.hub import model_folder
-from gpro_data.training.fitting import start_session
-from gpro_data.training.ppo import PPO
-from gpro_data.training.team import Team
+from gpro_data.training.distributed import ProcessGroup
+from gpro_data.training.ppo.algorithm import PPO
+from gpro_data.training.trainer import Trainer
 from support.datasets import digit_rows, write_jsonl
 from support.tiny_models import save_guessing_student
 
@@ -124,8 +124,8 @@ def main():
     *questions, spare = read_questions(options.data, options.questions + 1)
 
     model = gpro_data.load(name, prompt="plain", max_new_tokens=options.cap)
-    lessons = [Lesson(question, Kind.REASONING, ()) for question in questions]
-    ppo = PPO(start_session(model.policy, lessons, model.settings, gpro_data.TrainConfig(), Team()))
+    examples = [Example(question, Kind.REASONING, ()) for question in questions]
+    ppo = PPO(Trainer(model.policy, examples, model.settings, gpro_data.TrainConfig(), ProcessGroup()))
     started = time.perf_counter()
     steps = [ppo.step(step) for step in range(ppo.steps)]
     ours = (time.perf_counter() - started) / sum(step["rollouts"] for step in steps)

@@ -20,22 +20,21 @@ import torch
 from gpro_data import TrainConfig
 from gpro_data.core.records import Kind, Question
 from gpro_data.core.settings import AskSettings, ImageFit
-from gpro_data.data.curriculum_folder import Lesson
-from gpro_data.data.images import prepare_image
-from gpro_data.models.backbone import Backbone
-from gpro_data.models.checkpoint_format import GPRShape
-from gpro_data.models.contexts import PromptReader
-from gpro_data.models.decoding import decode
+from gpro_data.data.curriculum_folder import Example
+from gpro_data.data.images.pixels import prepare_image
+from gpro_data.models.backbone.model import Backbone
+from gpro_data.models.backbone.prefill import PromptReader
+from gpro_data.models.checkpoint import GPRShape
 from gpro_data.models.devices import pick_device
-from gpro_data.models.gpr import GPRModules
+from gpro_data.models.generation import decode, schedule_for
+from gpro_data.models.gpr.modules import GPRModules
 from gpro_data.models.policy import Policy
-from gpro_data.models.replaying import pace_for
 from gpro_data.models.scoring import Scorer
 from gpro_data.prompts.templates import builtin_template, student_message
-from gpro_data.training.fitting import start_session
-from gpro_data.training.ppo import PPO
-from gpro_data.training.rollouts import replay
-from gpro_data.training.team import Team
+from gpro_data.training.distributed import ProcessGroup
+from gpro_data.training.ppo.algorithm import PPO
+from gpro_data.training.ppo.rollouts import replay
+from gpro_data.training.trainer import Trainer
 from support.datasets import noise_image, picture
 from support.tiny_models import full_size_qwen, tiny_qwen
 
@@ -92,7 +91,7 @@ def invariants(reader, messages, ask, tokens):
         )
 
     untrained, gpr = run(new_gpr(backbone)), new_gpr(backbone, spread=0.02)
-    routed, eager = run(gpr), run(gpr, pace=replace(pace_for(backbone.device), replayed=lambda step: step))
+    routed, eager = run(gpr), run(gpr, schedule=replace(schedule_for(backbone.device), replayed=lambda step: step))
 
     inputs, response = (
         stock_inputs(backbone, messages[0], ask),
@@ -171,11 +170,11 @@ def benchmark(size, options, device):
     for batch in options.batches:
         decoding_speed(reader, messages[0], ask, batch, options.tokens)
 
-    lessons = [Lesson(question, Kind.REASONING, ()) for question in questions]
+    examples = [Example(question, Kind.REASONING, ()) for question in questions]
     config = TrainConfig().changed(ppo={"batch_size": options.questions})
-    session = start_session(Policy(reader), lessons, ask, config, Team())
-    seconds, memory = timed(lambda: PPO(session).step(0), device)
-    print(f"  {session.config.runtime}")
+    trainer = Trainer(Policy(reader), examples, ask, config, ProcessGroup())
+    seconds, memory = timed(lambda: PPO(trainer).step(0), device)
+    print(f"  {trainer.config.runtime}")
     print(
         f"  PPO step, {options.questions} x 8 rollouts of {options.cap} tokens: {seconds:.1f} s, {memory}", flush=True
     )

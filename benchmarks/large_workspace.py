@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from gpro_data.curation.curriculum import build
+
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import gpro_data
 from gpro_data.core.layout import Layout
-from gpro_data.curation import curriculum
 from gpro_data.grading import grader_version
 from gpro_data.store.database import Store
 from support.chat_server import ChatServer, completion, failure
@@ -94,7 +95,7 @@ def main():
     assert start("status", "-w", workspace).wait() == 0
     print(f"status: {time.monotonic() - started:.1f} s", flush=True)
 
-    started, moments, select_rows = time.monotonic(), [], curriculum.select_rows
+    started, moments, select_rows = time.monotonic(), [], build.select_rows
 
     def note(result=None):
         moments.append(time.monotonic() - started)

@@ -27,12 +27,12 @@ import transformers
 import gpro_data
 from gpro_data.core.layout import Layout
 from gpro_data.core.records import Picture, Question
-from gpro_data.data.images import prepare_image
+from gpro_data.data.images.pixels import prepare_image
 from gpro_data.grading import Outcome, grade
-from gpro_data.models import kv_cache
+from gpro_data.models.backbone import kv_cache
 from gpro_data.models.catalog import resolve_model
+from gpro_data.models.devices import place_model
 from gpro_data.models.hub import model_folder
-from gpro_data.models.placement import place_model
 from gpro_data.prompts.templates import student_message
 from support.datasets import digit_rows, write_jsonl
 from support.tiny_models import save_guessing_student

@@ -13,8 +13,8 @@ from pathlib import Path
 from PIL import Image
 
 from gpro_data import write_charts
-from gpro_data.data.images import decode_image, pixel_digest
-from gpro_data.data.inspection import perceptual_hash
+from gpro_data.data.images.inspection import perceptual_hash
+from gpro_data.data.images.pixels import decode_image, pixel_digest
 from gpro_data.data.leaks import MAX_DISTANCE
 
 IMAGES_PER_FOLDER = 150

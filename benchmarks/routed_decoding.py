@@ -20,9 +20,9 @@ import gpro_data
 from gpro_data.core.records import Message
 from gpro_data.data.charts import draw_chart, invent_charts
 from gpro_data.models.assistant import picture_from
-from gpro_data.models.checkpoint_format import GPRShape
-from gpro_data.models.decoding import decode
-from gpro_data.models.gpr import GPRModules
+from gpro_data.models.checkpoint import GPRShape
+from gpro_data.models.generation import decode
+from gpro_data.models.gpr.modules import GPRModules
 from gpro_data.models.policy import Policy
 from support.tiny_models import save_guessing_student
 

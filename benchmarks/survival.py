@@ -22,11 +22,12 @@ from io import StringIO
 from pathlib import Path
 from unittest import mock
 
+from gpro_data.attribution.teachers import batch_api
+
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from gpro_data.attribution import batches
 from gpro_data.cli.main import run
-from gpro_data.inference.client import Patience
+from gpro_data.remote.client import RetryPolicy
 from gpro_data.reporting.queries import sql_rows
 from support.chat_server import ChatServer, Response, completion, failure
 from support.datasets import noise_image, write_jsonl
@@ -192,8 +193,7 @@ def attribute(mined, size, batch):
     )
     assert labels + problems == rows and problems < rows / 5 and not fake.violations
     assert recorded >= fake.dollars - 1e-6 and not (batch and list(fake.endings))
-    most_junk = (2 + size.labelling_kills) * (20 + size.concurrency)  # A killed run starts its count again.
-    assert fake.junk <= (rows if batch and rows <= batches.ROWS_WITHOUT_TRIAL else most_junk)
+    assert fake.junk <= (rows if batch and rows <= batches.ROWS_WITHOUT_TRIAL else 2 * (20 + size.concurrency))
     assert repeated <= lost + (0 if batch else (size.labelling_kills + stops) * size.concurrency)
 
 
@@ -206,9 +206,9 @@ def main():
     scratch.mkdir(parents=True)
     with ExitStack() as stack:
         if options.tiny:  # Nothing is waited for.
-            quick = Patience(first_delay=0.001, longest_delay=0.01)
-            stack.enter_context(mock.patch("gpro_data.inference.client.Patience", lambda: quick))
-            stack.enter_context(mock.patch.multiple(batches, FIRST_POLL_SECONDS=0.001, LISTING_DELAY_SECONDS=0.001))
+            quick = RetryPolicy(first_delay=0.001, longest_delay=0.01)
+            stack.enter_context(mock.patch("gpro_data.remote.client.RetryPolicy", lambda: quick))
+            stack.enter_context(mock.patch.multiple(batch_api, FIRST_POLL_SECONDS=0.001, LISTING_DELAY_SECONDS=0.001))
         mined = mine(scratch, size)
         for batch in (False, True):
             attribute(mined, size, batch)

@@ -16,8 +16,8 @@ import torch
 
 from gpro_data.core.records import Message
 from gpro_data.core.settings import AskSettings, ImageFit
-from gpro_data.models.backbone import Backbone
-from gpro_data.models.contexts import PromptReader
+from gpro_data.models.backbone.model import Backbone
+from gpro_data.models.backbone.prefill import PromptReader
 from support.datasets import noise_image, picture
 from support.tiny_models import tiny_qwen
 

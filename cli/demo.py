@@ -7,15 +7,15 @@ from pathlib import Path
 from ..attribution.attribute import attribute
 from ..core.errors import GproError
 from ..core.layout import Layout
-from ..curation.curriculum import build_curriculum
-from ..curation.ingest import ingest
+from ..curation.curriculum.build import build_curriculum
 from ..curation.mining import mine
+from ..curation.sources.ingest import ingest
 from ..data.charts import write_charts
 from ..evaluation.evaluate import evaluate
 from ..models.loader import ModelLoader
 from ..reporting.report import report
 from ..training.config import TrainConfig
-from ..training.trainer import train
+from ..training.run import train
 from . import score_views, views
 
 log = logging.getLogger(__name__)

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.causes import diagnosed
-from ..core.records import Cause
-from ..inference.prices import dollars_text
+from ..core.records import Cause, diagnosed
+from ..remote.prices import dollars_text
 from .terminal import print_table
 from .views import command, counted, show_causes
 
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
     from ..attribution.agreement import Agreement
     from ..attribution.attribute import AttributeResult
     from ..attribution.audit import AuditResult, Rate
-    from ..attribution.labelling import Estimate
+    from ..attribution.teachers.labelling import Estimate
 
 
 def show_estimate(estimate: "Estimate") -> None:

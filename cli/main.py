@@ -12,8 +12,8 @@ from typing import NoReturn
 
 import typer
 
+from ..core.console import MessageHandler, stderr
 from ..core.errors import GproError, UsageError
-from ..core.progress import MessageHandler, stderr
 from .commands import app
 from .terminal import TextOnlyStream
 

@@ -49,7 +49,7 @@ def ingest(
     workspace: Workspace = None,
 ) -> None:
     """Read and clean data. `mine` does this by itself."""
-    from ..curation.ingest import ingest
+    from ..curation.sources.ingest import ingest
     from . import views
 
     sources = ingest(
@@ -67,7 +67,7 @@ def remove_source(
     name: Annotated[str, typer.Argument(help="The source's name, as `status` lists it.")], workspace: Workspace = None
 ) -> None:
     """Take a source's rows out of the workspace. Its files, responses and labels are kept."""
-    from ..curation.ingest import remove_source
+    from ..curation.sources.ingest import remove_source
     from . import views
 
     if sources := remove_source(name, workspace=workspace):

@@ -116,6 +116,6 @@ def serve(
     workspace: Workspace = None,
 ) -> None:
     """Put a checkpoint behind an OpenAI-compatible chat endpoint."""
-    from ..inference.serving import serve
+    from ..serving.server import serve
 
     serve(model, host=host, port=port, workspace=workspace)

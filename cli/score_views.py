@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from ..core.progress import stderr
+from ..core.console import stderr
 from ..core.records import Reply, Route, leading_route
 from .terminal import as_text, print_table
 from .views import shares_text

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..core.escapes import spell_controls
+from ..core.console import spell_controls
 
 MAX_ROWS_SHOWN = 1000
 

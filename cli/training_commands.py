@@ -34,7 +34,7 @@ def build_curriculum(
     workspace: Workspace = None,
 ) -> None:
     """Sample failures and solved rows into a self-contained Parquet folder."""
-    from ..curation.curriculum import build_curriculum
+    from ..curation.curriculum.build import build_curriculum
     from . import views
 
     result = build_curriculum(
@@ -71,7 +71,7 @@ def train(
     """Train GPR modules: a warm start, then PPO. A rerun resumes."""
     from ..core.environment import read_environment
     from ..core.errors import GproError
-    from ..training.trainer import train
+    from ..training.run import train
     from . import views
 
     result = train(

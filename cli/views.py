@@ -7,16 +7,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ..core.causes import DIAGNOSES, diagnosed
-from ..core.records import Cause, Route
+from ..core.records import DIAGNOSES, Cause, Route, diagnosed
 from .terminal import print_table
 
 if TYPE_CHECKING:
-    from ..curation.curriculum import CurriculumResult
+    from ..curation.curriculum.build import CurriculumResult
     from ..curation.mining import MineResult
     from ..reporting.status import Status
     from ..store.summaries import RunSummary, SourceSummary
-    from ..training.trainer import TrainResult
+    from ..training.run import TrainResult
 
 
 def short_path(path: str | Path) -> str:

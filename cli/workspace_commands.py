@@ -56,9 +56,8 @@ def sql(
 @app.command()
 def grade(file: Annotated[Path, typer.Argument(help="JSONL of question, choices, answer and response.")]) -> None:
     """Print each row with its verdict added."""
+    from ..core.console import spell_controls, stderr
     from ..core.errors import GproError
-    from ..core.escapes import spell_controls
-    from ..core.progress import stderr
     from ..evaluation.response_files import grade_file
 
     ungraded = 0

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .claims import lease
+from .locks import lease
 
 _DRAFT = re.compile(r"(\..+\.[0-9a-f]{8}\.partial)(?:\.lock)?", re.DOTALL)
 # A living writer renews its lease many times a minute. The rest allows for clocks that disagree.

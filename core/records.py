@@ -1,6 +1,6 @@
 """The records that pass between stages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from functools import cached_property
@@ -129,3 +129,12 @@ class Reply:
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+
+# The other labels say that the row is no failure of the model, or that its cause is not known.
+DIAGNOSES = (Cause.PERCEPTION, Cause.REASONING)
+
+
+def diagnosed(causes: Mapping[str, int]) -> int:
+    """How many failures a share of perception or of reasoning is taken over."""
+    return sum(causes.get(cause, 0) for cause in DIAGNOSES)

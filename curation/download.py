@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
 from ..data.benchmarks import BENCHMARKS, Benchmark
-from ..data.hub_datasets import load_splits, split_reference
-from ..data.locations import is_hub_reference
-from ..data.published import PUBLICATIONS, download_publication
+from ..data.readers.hub import load_splits, split_reference
+from ..data.readers.locations import is_hub_reference
+from ..data.readers.published import PUBLICATIONS, download_publication
 from ..models.catalog import resolve_model
 from ..models.hub import model_folder
-from .source_names import publication_named
+from .sources.naming import publication_named
 
 
 def download(

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from ..core.claims import claim
+from ..core.console import Progress
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike, Paths, as_strings
-from ..core.progress import Progress
-from ..data.own_files import READERS
-from ..inference.backends import choose_engine
-from ..inference.regrading import regrade
-from ..inference.runner import run_tasks, temperature_note
+from ..core.locks import claim
+from ..data.readers.files import READERS
+from ..inference.engine import choose_engine
+from ..inference.runner import regrade, run_tasks, temperature_note
 from ..inference.tasks import Task
 from ..models.loader import ModelLoader
 from ..store.database import Snapshot, Store
@@ -21,7 +20,7 @@ from ..store.reuse import reuse_greedy_answers
 from ..store.runs import Purpose, Run, answered_runs, is_known, save_run
 from ..store.sources import QuestionMaker
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
-from .ingest import ingest
+from .sources.ingest import ingest
 
 log = logging.getLogger(__name__)
 

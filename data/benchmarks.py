@@ -8,18 +8,18 @@ from typing import Self
 
 from huggingface_hub import constants
 
+from ..core.console import Progress
 from ..core.errors import GproError, RowError, UsageError
 from ..core.files import atomic_write
 from ..core.hashing import content_key
-from ..core.progress import Progress
-from .fields import Columns
-from .hub_datasets import HubDataset
-from .image_files import read_stretch
-from .images import decode_image
-from .inspection import perceptual_hash
+from .images.files import read_stretch
+from .images.inspection import perceptual_hash
+from .images.pixels import decode_image
 from .leaks import BenchmarkItem, wording_of
-from .own_files import READERS
-from .sources import OwnFile, Source, file_stamp
+from .readers.fields import Columns
+from .readers.files import READERS
+from .readers.hub import HubDataset
+from .readers.source import OwnFile, Source, file_stamp
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 from matplotlib.figure import Figure
 
+from ..core.console import Progress
 from ..core.files import atomic_write
 from ..core.hashing import derive_seed
-from ..core.progress import Progress
 from ..core.records import Fact
 
 # What one mark of each kind of chart is called.

@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..core.errors import GproError, first_line
-from ..core.formats import read_description
 from ..core.layout import Layout
 from ..core.model_places import noted_places
 from ..core.records import Kind, Picture, Question
-from ..core.settings import AskSettings, StrictModel
+from ..core.settings import AskSettings, StrictModel, read_description
 
 FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
@@ -79,7 +78,7 @@ class Manifest(StrictModel):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Example:
     """One curriculum row. `targets` are right responses for the warm start, the most preferred first."""
 
     question: Question
@@ -103,9 +102,9 @@ def read_manifest(folder: Path, layout: Layout | None = None) -> Manifest:
     return manifest.model_copy(update={"model": found or manifest.model})
 
 
-def read_lessons(folder: Path, files: Sequence[str]) -> list[Lesson]:
+def read_examples(folder: Path, files: Sequence[str]) -> list[Example]:
     """The rows' text in order. Their images stay on disk until a model asks for them."""
-    lessons: list[Lesson] = []
+    examples: list[Example] = []
     for name in files:
         try:
             shard = _Shard(folder / name)
@@ -120,8 +119,8 @@ def read_lessons(folder: Path, files: Sequence[str]) -> list[Lesson]:
             answers = (row["answer"], *row["also_accepted"])
             question = Question(row["question"], answers, tuple(row["choices"]), pictures)
             targets = tuple(target["text"] for target in row["targets"])
-            lessons.append(Lesson(question, Kind(row["kind"]), targets, tuple(row.get("image_phashes", ()))))
-    return lessons
+            examples.append(Example(question, Kind(row["kind"]), targets, tuple(row.get("image_phashes", ()))))
+    return examples
 
 
 class _Shard:

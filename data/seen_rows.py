@@ -6,11 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from ..core.formats import read_description
 from ..core.hashing import content_key
 from ..core.records import Question
-from ..core.settings import StrictModel
-from .curriculum_folder import Lesson
+from ..core.settings import StrictModel, read_description
+from .curriculum_folder import Example
 from .leaks import MAX_DISTANCE, wording_of
 
 SEEN_FILE = "seen.json"
@@ -28,11 +27,11 @@ class SeenRows(StrictModel):
     def of_checkpoint(cls, folder: Path) -> Self:
         return read_description(folder / SEEN_FILE, cls, 1) if (folder / SEEN_FILE).is_file() else cls()
 
-    def adding(self, lessons: Iterable[Lesson]) -> "SeenRows":
+    def adding(self, examples: Iterable[Example]) -> "SeenRows":
         images, questions = set(self.images), set(self.questions)
-        for lesson in lessons:
-            images.update(picture.digest for picture in lesson.question.pictures)
-            questions.add((_wording_key(lesson.question), lesson.phashes))
+        for example in examples:
+            images.update(picture.digest for picture in example.question.pictures)
+            questions.add((_wording_key(example.question), example.phashes))
         return SeenRows(images=sorted(images), questions=sorted(questions))
 
     @cached_property

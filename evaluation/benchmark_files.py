@@ -8,11 +8,11 @@ from typing import Any
 
 from ..core.errors import GproError, first_line
 from ..data.benchmarks import BENCHMARKS
-from ..data.fields import Columns
-from ..data.hub_datasets import HubDataset, split_reference
-from ..data.own_files import json_lines, not_utf8, parquet_records
-from ..data.sources import OwnFile, Source
-from .exams import ReadImage, image_reader
+from ..data.readers.fields import Columns
+from ..data.readers.files import json_lines, not_utf8, parquet_records
+from ..data.readers.hub import HubDataset, split_reference
+from ..data.readers.source import OwnFile, Source
+from .eval_sets import ReadImage, image_reader
 
 Record = dict[str, Any]
 Images = tuple[ReadImage, ...]

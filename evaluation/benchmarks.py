@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.errors import GproError, UsageError
 from . import rules
 from .benchmark_files import Images, Record, problem_column, read_records
-from .exams import Draft, Exam, Item, open_drafts
+from .eval_sets import Draft, EvalSet, Item, open_drafts
 from .rules import Key, Rule
 
 _ASKED = "Asked in the model's own prompt, not the benchmark's."
@@ -131,7 +131,7 @@ def parse_benchmark(text: str) -> tuple[str, str | None, Path | None]:
     return name, split or None, path
 
 
-def benchmark_exam(text: str, limit: int | None) -> Exam:
+def benchmark_eval_set(text: str, limit: int | None) -> EvalSet:
     name, split, path = parse_benchmark(text)
     benchmark, drafts = _BENCHMARKS[name], []
     wanted = split or benchmark.split
@@ -151,4 +151,4 @@ def benchmark_exam(text: str, limit: int | None) -> Exam:
         items.append(item if name == "dynamath" else replace(item, variants=None))
     part = [f"{len(items):,} items, where the usual score is over {benchmark.rows:,}."] * (len(items) != benchmark.rows)
     title = benchmark.title if split in (None, benchmark.split) else f"{benchmark.title} {split}"
-    return Exam(title, items, benchmark.rule, [*part, _ASKED, *benchmark.departures], is_benchmark=True)
+    return EvalSet(title, items, benchmark.rule, [*part, _ASKED, *benchmark.departures], is_benchmark=True)

@@ -12,17 +12,17 @@ from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.records import Reply, Route
 from ..core.settings import AskSettings
-from ..data.curriculum_folder import read_lessons, read_manifest
+from ..data.curriculum_folder import read_examples, read_manifest
 from ..data.seen_rows import SEEN_FILE, SeenRows
-from ..inference.backends import Engine, choose_engine
+from ..inference.engine import Engine, choose_engine
 from ..inference.runner import replies_to, temperature_note
 from ..models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
 from ..models.loader import ModelLoader
 from ..store.database import Store
 from ..store.runs import Purpose, Run, mined_run, now
 from ..store.spool import Row
-from .benchmarks import NAMES, benchmark_exam, parse_benchmark
-from .exams import Exam, own_exam, workspace_exam
+from .benchmarks import NAMES, benchmark_eval_set, parse_benchmark
+from .eval_sets import EvalSet, own_eval_set, workspace_eval_set
 from .judging import Judge, case_key, judge_answers
 from .rules import verdicts
 from .scores import Evaluation, Role, read_evaluation
@@ -79,11 +79,11 @@ def evaluate(
             raise UsageError("--random-routes needs a GPR checkpoint, run without --ray.")
         ask = engine.spec.asked(prompt, max_new_tokens, max_pixels)
         rival = _rival(engine.spec, against, ask, layout)
-        exams = [benchmark_exam(text, limit) for text in named]
-        exams += [own_exam(text, columns or {}, limit, layout) for text in as_strings(data)]
-        store = Store(layout, create=bool(exams))
-        sitting = _Sitting(store, engine, rival, ask, random_routes)
-        ids = [sitting.sit(exam) for exam in exams or [_default_exam(store, limit)]]
+        eval_sets = [benchmark_eval_set(text, limit) for text in named]
+        eval_sets += [own_eval_set(text, columns or {}, limit, layout) for text in as_strings(data)]
+        store = Store(layout, create=bool(eval_sets))
+        evaluator = _Evaluator(store, engine, rival, ask, random_routes)
+        ids = [evaluator.evaluate(eval_set) for eval_set in eval_sets or [_default_eval_set(store, limit)]]
     if judge:
         judge_answers(store, ids, Judge(judge, as_strings(judge_servers), yes))
     return [result for evaluation_id in ids for result in read_evaluation(store, evaluation_id)]
@@ -102,20 +102,20 @@ def _rival(spec: ModelSpec, against: PathLike | None, ask: AskSettings, layout: 
     return rival
 
 
-def _default_exam(store: Store, limit: int | None) -> Exam:
-    if (exam := workspace_exam(store, HELD_OUT, None, limit)).items:
-        return exam
+def _default_eval_set(store: Store, limit: int | None) -> EvalSet:
+    if (eval_set := workspace_eval_set(store, HELD_OUT, None, limit)).items:
+        return eval_set
     if (folder := store.layout.curricula.latest()) and folder.is_dir():
-        lessons = read_lessons(folder, read_manifest(folder).files.get("validation", []))
-        ids = [lesson.question.sample_id for lesson in lessons]
-        if ids and (exam := workspace_exam(store, VALIDATION, ids, limit)).items:
+        examples = read_examples(folder, read_manifest(folder).files.get("validation", []))
+        ids = [example.question.sample_id for example in examples]
+        if ids and (eval_set := workspace_eval_set(store, VALIDATION, ids, limit)).items:
             note = "No rows are held out. These were not trained on, but chose the weights, and are mostly failures."
-            return replace(exam, notes=[note])
+            return replace(eval_set, notes=[note])
     raise GproError("No rows are held out. Give --benchmark or --data, or run `gpro-data ingest --holdout 0.1`.")
 
 
 @dataclass(frozen=True)
-class _Sitting:
+class _Evaluator:
     """The models to compare, all asked in one way."""
 
     store: Store
@@ -124,22 +124,22 @@ class _Sitting:
     ask: AskSettings
     random_routes: bool
 
-    def sit(self, exam: Exam) -> str:
+    def evaluate(self, eval_set: EvalSet) -> str:
         """Ask what has not been asked, mark every answer, and return the evaluation's id."""
-        if exam.is_benchmark:
-            digests = {picture.digest for item in exam.items for picture in item.question.pictures}
+        if eval_set.is_benchmark:
+            digests = {picture.digest for item in eval_set.items for picture in item.question.pictures}
             self.store.write(benchmark_images=[{"digest": digest} for digest in digests])
-        answers = {Role.MODEL: self._answers(self.engine, exam)}
+        answers = {Role.MODEL: self._answers(self.engine, eval_set)}
         if self.random_routes:
             engine = replace(self.engine, route_shares=_layer_shares(answers[Role.MODEL][1]))
-            answers[Role.RANDOM_ROUTES] = self._answers(engine, exam)
+            answers[Role.RANDOM_ROUTES] = self._answers(engine, eval_set)
         if self.rival is not None:
-            answers[Role.BASE] = self._answers(replace(self.engine, spec=self.rival, servers=()), exam)
+            answers[Role.BASE] = self._answers(replace(self.engine, spec=self.rival, servers=()), eval_set)
 
         checkpoints = [spec for spec in (self.engine.spec, self.rival) if spec and spec.base]
         trained_on = [SeenRows.of_checkpoint(Path(spec.location)) for spec in checkpoints]
-        seen = [any(rows.covers(item.question, item.phashes) for rows in trained_on) for item in exam.items]
-        notes = exam.notes + [
+        seen = [any(rows.covers(item.question, item.phashes) for rows in trained_on) for item in eval_set.items]
+        notes = eval_set.notes + [
             f"{Path(spec.name).name} has no {SEEN_FILE}, so some of these rows may have been trained on."
             for spec in checkpoints
             if not Path(spec.location, SEEN_FILE).is_file()
@@ -147,18 +147,18 @@ class _Sitting:
         if note := temperature_note(self.store, answers[Role.MODEL][0]):
             notes.append(note)
         run_ids = {role: run.run_id for role, (run, _) in answers.items()}
-        evaluation_id = content_key(run_ids, exam.name, [item.question.sample_id for item in exam.items])[:12]
+        evaluation_id = content_key(run_ids, eval_set.name, [item.question.sample_id for item in eval_set.items])[:12]
         marks = [
             {"evaluation_id": evaluation_id, "role": role, "run_id": run.run_id, "seen": seen[place]}
-            | _mark(exam, place, reply)
+            | _mark(eval_set, place, reply)
             for role, (run, replies) in answers.items()
             for place, reply in enumerate(replies)
         ]
-        about = {"run_id": run_ids[Role.MODEL], "benchmark": exam.name, "notes": notes, "evaluated_at": now()}
+        about = {"run_id": run_ids[Role.MODEL], "benchmark": eval_set.name, "notes": notes, "evaluated_at": now()}
         self.store.write(marks=marks, evaluations=[{"evaluation_id": evaluation_id, **about}])
         return evaluation_id
 
-    def _answers(self, engine: Engine, exam: Exam) -> tuple[Run, list[Reply | None]]:
+    def _answers(self, engine: Engine, eval_set: EvalSet) -> tuple[Run, list[Reply | None]]:
         spec, shares = engine.spec, engine.route_shares
         run = Run(
             purpose=Purpose.EVALUATE,
@@ -169,17 +169,17 @@ class _Sitting:
             servers=engine.servers,
         )
         # By group, so that questions about one image meet in a batch.
-        questions = [item.question for item in sorted(exam.items, key=lambda item: item.group)]
+        questions = [item.question for item in sorted(eval_set.items, key=lambda item: item.group)]
         run = engine.recognised(self.store, run, questions)
-        label = f"{exam.name}: {Path(spec.name).name}{'' if shares is None else ' with random routes'}"
+        label = f"{eval_set.name}: {Path(spec.name).name}{'' if shares is None else ' with random routes'}"
         if not (replies := replies_to(self.store, run, engine.start, questions, label)):
             (error, *_) = self.store.rows("SELECT reason, detail FROM ask_errors WHERE run_id = ?", [run.run_id])
-            raise GproError(f"No question of {exam.name} could be asked ({error['reason']}: {error['detail']}).")
-        return run, [replies.get(item.question.input_id) for item in exam.items]
+            raise GproError(f"No question of {eval_set.name} could be asked ({error['reason']}: {error['detail']}).")
+        return run, [replies.get(item.question.input_id) for item in eval_set.items]
 
 
-def _mark(exam: Exam, position: int, reply: Reply | None) -> Row:
-    item, question = exam.items[position], exam.items[position].question
+def _mark(eval_set: EvalSet, position: int, reply: Reply | None) -> Row:
+    item, question = eval_set.items[position], eval_set.items[position].question
     return {
         "position": position,
         "item": item.id,
@@ -192,8 +192,8 @@ def _mark(exam: Exam, position: int, reply: Reply | None) -> Row:
         "variants": item.variants,
         "score": None,
         "grader_score": None,
-        **(verdicts(exam.rule, reply, item.key, question.text) if reply and exam.rule else {}),
-        "case_key": case_key(question.text, question.answers[0], reply.text) if reply and not exam.rule else None,
+        **(verdicts(eval_set.rule, reply, item.key, question.text) if reply and eval_set.rule else {}),
+        "case_key": case_key(question.text, question.answers[0], reply.text) if reply and not eval_set.rule else None,
     }
 
 

@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ..core.claims import claim
-from ..core.consent import require_consent
+from ..core.console import Progress, require_consent
 from ..core.errors import GproError, RowError
 from ..core.hashing import content_key
-from ..core.progress import Progress
-from ..inference.budget import Budget
-from ..inference.chat import substitutes
-from ..inference.endpoints import Endpoint, openai_endpoint, server_endpoint
-from ..inference.junk import JunkGuard
-from ..inference.prices import dollars_text, read_catalogue, steady_parameters
+from ..core.locks import claim
 from ..prompts.templates import builtin_template, render
+from ..remote.chat import substitutes
+from ..remote.endpoints import Endpoint, openai_endpoint, server_endpoint
+from ..remote.prices import dollars_text, read_catalogue, steady_parameters
+from ..remote.spending import Budget, JunkGuard
 from ..store.database import Store
 from ..store.runs import now, variant_name
 from ..store.spool import Row
@@ -63,11 +61,9 @@ def read_mark(reply: str) -> float | None:
 
 
 def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> None:
-    from ..inference.client import ChatClient
-    from ..inference.metering import MeteredClient
-    from ..inference.recognition import Subject, is_providers_name, recognise
-    from ..inference.witnesses import Said, Witness
-    from ..inference.workers import work_through
+    from ..remote.client import ChatClient, work_through
+    from ..remote.recognition import Said, Subject, Witness, is_providers_name, recognise
+    from ..remote.spending import MeteredClient
 
     endpoint = server_endpoint(judge.servers) if judge.servers else openai_endpoint()
     catalogue, template = read_catalogue(store.layout.teachers_file), builtin_template("judge")

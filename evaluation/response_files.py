@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import GproError, RowError
-from ..data.fields import Columns
-from ..data.own_files import not_utf8
+from ..data.readers.fields import Columns
+from ..data.readers.files import not_utf8
 from ..grading import Outcome, grade
 
 _COLUMNS = Columns({"image": "", "facts": ""})

@@ -18,12 +18,12 @@ from PIL import Image
 from ..core.errors import RowError
 from ..core.records import Message, Picture, Reply
 from ..core.settings import ImageFit
-from ..data.images import prepare_image
+from ..data.images.pixels import prepare_image
 from ..models.assistant import reply_of
+from ..models.backbone.prefill import Context, typical_prompt_tokens
 from ..models.catalog import ModelSpec
-from ..models.contexts import Context, typical_prompt_tokens
-from ..models.decoding import Completion, decode
 from ..models.devices import free_bytes, is_out_of_memory
+from ..models.generation import Completion, decode
 from ..models.loader import ModelLoader
 from ..prompts.templates import student_message
 from ..store.runs import Purpose, Run
@@ -109,7 +109,7 @@ class LocalBackend:
 
     def _batch_sizes(self, run: Run) -> tuple[BatchSize, BatchSize]:
         backbone, fit = self._policy.backbone, run.ask.image_fit
-        tokens = MEMORY_SHARE * free_bytes(backbone.device) / backbone.cache_bytes_per_token
+        tokens = MEMORY_SHARE * free_bytes(backbone.device) / backbone.cache_shape.bytes_per_token
         prompt = typical_prompt_tokens(fit)
         return (
             BatchSize(min(MAX_ROWS[backbone.device.type], int(tokens / prompt / 2))),

@@ -1,4 +1,7 @@
-"""Ask, grade, store. Each result is on disk as soon as it exists, so a rerun does only what is missing."""
+"""Ask, grade and store, and grade stored responses again when a gold or the grader changes.
+
+Each result is on disk as soon as it exists, so a rerun does only what is missing.
+"""
 
 import random
 import time
@@ -7,11 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
 
-from ..core.claims import claim
-from ..core.progress import Progress
+from ..core.console import Progress
+from ..core.iterables import batched
+from ..core.locks import claim
 from ..core.records import Question, Reply
+from ..grading import grader_version
 from ..store.database import Store, fetch_rows
-from ..store.reuse import reuse_greedy_answers
+from ..store.reuse import reuse_greedy_answers, share_labels
 from ..store.runs import Purpose, Run, save_run
 from ..store.spool import Row
 from .tasks import GREEDY, Answer, Attempt, Backend, Skip, Task
@@ -134,3 +139,35 @@ def _error_row(run_id: str, skip: Skip) -> Row:
         "detail": skip.detail,
         "rollout": skip.rollout,
     }
+
+
+_UNGRADED = """
+SELECT run_id, input_id, rollout, sample_id
+FROM (SELECT run_id, input_id, rollout FROM responses SEMI JOIN (FROM runs WHERE purpose = 'mine') USING (run_id))
+JOIN sample_index USING (input_id)
+ANTI JOIN (FROM grades WHERE grader = $grader) USING (run_id, sample_id, rollout)
+"""
+
+_WITH_TEXT = f"""
+SELECT run_id, rollout, sample_id, response, finish_reason, question, choices, answer, also_accepted
+FROM ({_UNGRADED}) JOIN responses USING (run_id, input_id, rollout) JOIN samples USING (sample_id)
+"""
+
+
+def regrade(store: Store) -> int:
+    """Bring every mined response's grade and labels up to date; return how many responses had to be graded."""
+    share_labels(store)
+    parameters = {"grader": grader_version()}
+    if not store.rows(f"{_UNGRADED} LIMIT 1", parameters):
+        return 0
+    stale = store.snapshot(_WITH_TEXT, parameters)
+    with store.draining(), Progress("Regrading", stale.count, unit="responses") as progress:
+        for rows in batched(stale.rows, 2000):
+            grades = []
+            for row in rows:
+                question = Question(row["question"], (row["answer"], *row["also_accepted"]), tuple(row["choices"]))
+                attempt = Attempt.graded(question, row["rollout"], Reply(row["response"], row["finish_reason"], None))
+                grades.append(attempt.grade_row(row["run_id"], row["sample_id"]))
+            store.write(grades=grades)
+            progress.advance(len(rows))
+    return stale.count

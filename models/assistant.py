@@ -12,10 +12,10 @@ from ..core.hashing import derive_seed
 from ..core.layout import Layout, PathLike
 from ..core.records import Picture, Question, Reply, Route
 from ..core.settings import AskSettings
-from ..data.images import decode_image, pixel_digest
+from ..data.images.pixels import decode_image, pixel_digest
 from ..prompts.templates import student_message
 from .catalog import resolve_model
-from .decoding import Completion, decode
+from .generation import Completion, decode
 from .loader import ModelLoader
 from .policy import Policy
 

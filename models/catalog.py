@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike
+from ..core.model_places import note_place, noted_places
 from ..core.settings import AskSettings, ImageFit
 from ..prompts.templates import builtin_template, resolve_student_prompt
-from .bases import note_base, noted_bases
-from .checkpoint_format import DESCRIPTION_FILE, read_checkpoint_description
+from .checkpoint import DESCRIPTION_FILE, read_checkpoint_description
 from .hub import checkpoint_folder, config_file
 
 
@@ -132,7 +132,7 @@ def _plain_model(name: str) -> ModelSpec:
 def _base_of(checkpoint: Path, given: PathLike | None) -> ModelSpec:
     description = read_checkpoint_description(checkpoint)
     named, identity = description.base_model, description.base_identity
-    places = [*noted_bases(checkpoint, identity), named] if given is None else [os.fspath(given)]
+    places = [*noted_places(checkpoint.parent, identity), named] if given is None else [os.fspath(given)]
     others = []
     for place in places:
         with suppress(UsageError):
@@ -142,7 +142,7 @@ def _base_of(checkpoint: Path, given: PathLike | None) -> ModelSpec:
             chosen_on_hub = "/" in base.identity and (given is not None or "/" in place)
             if base.identity == identity or "/" in identity or chosen_on_hub:
                 if given is not None:
-                    note_base(checkpoint, identity, base.location)
+                    note_place(checkpoint.parent, identity, base.location)
                 return base
             others += [base.location] * ("/" not in base.identity)
     if others:

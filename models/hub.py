@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..core.downloads import HUB_ERRORS, announce_download
 from ..core.errors import GproError, first_line
-from .checkpoint_format import DESCRIPTION_FILE
+from .checkpoint import DESCRIPTION_FILE
 
 # No pickled weights, and none of the exports to other formats that some repositories also hold.
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .catalog import ModelSpec
-from .checkpoint_format import read_checkpoint_description
+from .checkpoint import read_checkpoint_description
 
 if TYPE_CHECKING:
-    from .contexts import PromptReader
+    from .backbone.prefill import PromptReader
     from .policy import Policy
 
 
@@ -20,7 +20,7 @@ class ModelLoader:
 
     def load(self, spec: ModelSpec, *, to_change: bool = False) -> "Policy":
         """A model that is loaded `to_change` is the caller's alone."""
-        from .loading import load_policy, load_reader
+        from .policy import load_policy, load_reader
 
         has_own_layers = spec.base is None or read_checkpoint_description(Path(spec.location)).tune == "full"
         key = (spec if has_own_layers else spec.base or spec).identity

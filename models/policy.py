@@ -1,13 +1,21 @@
-"""A model that can answer: a backbone, with or without GPR modules."""
+"""A model that can answer: a backbone, with or without GPR modules, and how one is loaded."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backbone import Backbone
-from .contexts import PromptReader
-from .gpr import GPRModules
+from .backbone.layers import tuned_weights, with_lora
+from .backbone.model import Backbone, load_backbone
+from .backbone.prefill import PromptReader
+from .catalog import ModelSpec
+from .checkpoint import DECODER_FILE, WEIGHTS_FILE, read_checkpoint_description
+from .devices import free_bytes
+from .gpr.modules import GPRModules
+from .weights import load_weights
+
+MAX_CACHE_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -37,3 +45,25 @@ def token_log_probs(logits: Tensor, temperature: float) -> Tensor:
 def uncertainty_of(log_probs: Tensor) -> Tensor:
     """1 - exp(-entropy), in [0, 1). Entropy over log(vocabulary) is too close to 0 to carry a signal."""
     return -log_probs.exp().mul_(log_probs).sum(-1).expm1()
+
+
+def load_reader(spec: ModelSpec) -> PromptReader:
+    """The base model; with a fully tuned checkpoint's layers in place of its own, as two sets might not fit."""
+    backbone, folder = load_backbone(spec.base or spec), Path(spec.location)
+    if spec.base is not None and read_checkpoint_description(folder).tune == "full":
+        load_weights(folder / DECODER_FILE, tuned_weights(backbone.stack, "full"))
+    return PromptReader(backbone, min(MAX_CACHE_BYTES, free_bytes(backbone.device) // 4))
+
+
+def load_policy(spec: ModelSpec, reader: PromptReader) -> Policy:
+    """What a checkpoint adds to the model that `reader` holds, which stays as it is."""
+    if spec.base is None:
+        return Policy(reader)
+    description = read_checkpoint_description(folder := Path(spec.location))
+    if description.lora_rank is not None:
+        stack = with_lora(reader.backbone.stack, description.lora_rank).requires_grad_(False)
+        load_weights(folder / DECODER_FILE, tuned_weights(stack, "lora"))
+        reader = reader.fork(reader.backbone.with_stack(stack, in_training=False))
+    gpr = GPRModules(description.shape).to(reader.backbone.device)
+    load_weights(folder / WEIGHTS_FILE, dict(gpr.named_parameters()))
+    return Policy(reader, gpr, description.sample_routes)

@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..core.iterables import distinct_by
-from .backbone import Backbone
-from .contexts import Context, embed_prompts
-from .gpr import GPRModules
-from .kv_cache import FixedPast, PromptsThenResponses
-from .packing import Packing
+from .backbone.attention import Packing
+from .backbone.kv_cache import PrefixCache, PromptsThenResponses
+from .backbone.model import Backbone
+from .backbone.prefill import Context, embed_prompts
+from .gpr.modules import GPRModules, RouteChoice, Router
 from .policy import token_log_probs, uncertainty_of
-from .routing import RouteChoice, Router
 
 # Logits for a whole batch would not fit: 8,192 tokens of Qwen's vocabulary are 5 GB a copy.
 LOGITS_AT_ONCE = 80_000_000
@@ -103,15 +102,17 @@ class Scorer:
         prompt_of_row = torch.tensor(numbers, device=device)
         recompute = self.recompute and torch.is_grad_enabled()
         if not backbone.in_training:  # Each prompt's keys and values are constants, so only responses are run.
-            past = FixedPast(backbone, packing, [context.segments for context in distinct], prompt_of_row)
-            return backbone.run_layers(hidden, positions, past, router, (), recompute), router
+            cache = PrefixCache(
+                backbone.cache_shape, packing, [context.segments for context in distinct], prompt_of_row
+            )
+            return backbone.run_layers(hidden, positions, cache, router, (), recompute), router
 
         prompts = Packing([context.length - 1 for context in distinct], device)
         before, early, deep = embed_prompts(backbone, [(each.prompt, 0, each.length - 1) for each in distinct])
         output = backbone.run_layers(
             torch.cat([before, hidden]),
             torch.cat([early, positions], -1),
-            PromptsThenResponses(backbone, prompts, packing, prompt_of_row),
+            PromptsThenResponses(backbone.cache_shape, prompts, packing, prompt_of_row),
             router,
             [torch.cat([level, torch.zeros_like(hidden)]) for level in deep],
             recompute,

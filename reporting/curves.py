@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..training.logs import Record
-from ..training.trainer import TrainResult
+from ..training.run import TrainResult
 
 _MAX_POINTS = 200
 _INK, _PERCEPTION, _REASONING, _GOOD = "#4a5361", "#1f77b4", "#d9730d", "#2e8b57"

@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..attribution.agreement import wilson_interval
-from ..core.causes import diagnosed
 from ..core.errors import RowError
-from ..core.records import Cause, Question
-from ..data.images import decode_image
+from ..core.records import Cause, Question, diagnosed
+from ..data.images.pixels import decode_image
 from ..store.database import Store
 from ..store.sources import QuestionMaker
 from ..store.spool import Row

@@ -9,21 +9,20 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from ..attribution.agreement import agreements
-from ..core.causes import diagnosed
 from ..core.errors import GproError, UsageError
 from ..core.files import atomic_write
 from ..core.layout import Layout, PathLike
-from ..core.records import Route, leading_route
+from ..core.records import Route, diagnosed, leading_route
 from ..data.curriculum_folder import read_manifest
 from ..evaluation.evaluate import HELD_OUT
 from ..evaluation.scores import Evaluation, read_evaluation
-from ..inference.prices import dollars_text
-from ..models.bases import public_name
+from ..models.checkpoint import public_name
+from ..remote.prices import dollars_text
 from ..store.database import Store
 from ..store.reading import store_to_read
 from ..store.runs import mined_run
 from ..store.summaries import summarise_runs, summarise_sources
-from ..training.trainer import TrainResult
+from ..training.run import TrainResult
 from . import findings
 from .curves import training_curves
 

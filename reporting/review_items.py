@@ -8,7 +8,7 @@ from duckdb import DuckDBPyConnection
 
 from ..attribution.failures import PERSON, Label
 from ..core.records import Cause, Question
-from ..data.images import image_to_send
+from ..data.images.pixels import image_to_send
 from ..store.database import Store, fetch_rows
 from ..store.runs import Run
 from ..store.sources import QuestionMaker

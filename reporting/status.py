@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..core.layout import Layout, PathLike
-from ..inference.budget import total_spending
+from ..remote.spending import total_spending
 from ..store.migrations import SCHEMA_VERSION
 from ..store.reading import store_to_read
 from ..store.summaries import RunSummary, SourceSummary, summarise_runs, summarise_sources

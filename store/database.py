@@ -20,9 +20,9 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from filelock import Timeout
 
-from ..core.claims import lease
 from ..core.errors import GproError, first_line
 from ..core.layout import Layout
+from ..core.locks import lease
 from . import spool
 from .migrations import migrate
 from .spool import Row

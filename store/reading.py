@@ -13,8 +13,8 @@ import duckdb
 from duckdb import DuckDBPyConnection
 from filelock import Timeout
 
-from ..core.claims import is_leased
 from ..core.layout import Layout
+from ..core.locks import is_leased
 from . import spool
 from .database import WAIT_SECONDS, Store, connect_to_query
 from .migrations import migrate

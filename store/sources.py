@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from ..core.layout import Layout
 from ..core.records import Question
-from ..data.image_files import picture_of
+from ..data.images.files import picture_of
 from .database import Store
 from .spool import Row
 

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from .migrations import forget_empty_replies
-from .spool_repair import fit_rows
 
 log = logging.getLogger(__name__)
+
 
 Row = dict[str, Any]
 
@@ -145,3 +146,37 @@ def _insert(tables: Mapping[str, list[Row]], database: DuckDBPyConnection) -> No
             database.execute(f"INSERT {on_conflict} INTO {table} BY NAME FROM spooled")
             database.unregister("spooled")
     database.commit()
+
+
+def fit_rows(
+    database: DuckDBPyConnection, table: str, rows: Sequence[dict[str, Any]]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The rows with each value that its column cannot hold left empty; and apart, those that cannot do without it."""
+    schema = database.sql(f"FROM {table} LIMIT 0").to_arrow_reader().schema
+    required = [name for name, _, nullable, *_ in database.execute(f"DESCRIBE {table}").fetchall() if nullable == "NO"]
+    fitted, hopeless = [], []
+    for row in rows:
+        values = {column.name: _fitted(row[column.name], column.type) for column in schema if column.name in row}
+        if any(values.get(name) is None for name in required):
+            hopeless.append(row)
+        else:
+            fitted.append(values)
+    return fitted, hopeless
+
+
+def _fitted(value: Any, kind: pa.DataType) -> Any:
+    try:
+        value = datetime.fromisoformat(value) if pa.types.is_timestamp(kind) else _without_lone_surrogates(value)
+        return pa.scalar(value, kind).as_py()
+    except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
+        return None
+
+
+def _without_lone_surrogates(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, list):
+        return list(map(_without_lone_surrogates, value))
+    if isinstance(value, dict):
+        return {name: _without_lone_surrogates(item) for name, item in value.items()}
+    return value

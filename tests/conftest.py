@@ -130,12 +130,12 @@ def curriculum(_mined_once, tmp_path_factory):
 @pytest.fixture
 def impatient(monkeypatch):
     """Retries and polls at once."""
-    from gpro_data.inference import client
+    from gpro_data.remote import client
 
-    quick = client.Patience(first_delay=0.01, longest_delay=0.05, outage_seconds=2)
-    monkeypatch.setattr(client, "Patience", lambda: quick)
+    quick = client.RetryPolicy(first_delay=0.01, longest_delay=0.05, outage_seconds=2)
+    monkeypatch.setattr(client, "RetryPolicy", lambda: quick)
     for name in ("FIRST_POLL_SECONDS", "LISTING_DELAY_SECONDS"):
-        monkeypatch.setattr(f"gpro_data.attribution.batches.{name}", 0.001)
+        monkeypatch.setattr(f"gpro_data.attribution.teachers.batch_api.{name}", 0.001)
 
 
 @pytest.fixture

@@ -1,4 +1,8 @@
-"""Training settings, checked before any weights load. `sizing.py` fills in those left unset."""
+"""Training settings and their defaults, checked before any weights load.
+
+Defaults that decide the weights follow from the curriculum and the model alone, so that a run can move to other
+hardware. `sizing.py` fills in the rest.
+"""
 
 import math
 import tomllib
@@ -11,9 +15,14 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 from ..core.errors import UsageError, first_line
 from ..core.layout import PathLike
 from ..core.settings import StrictModel, first_problem
-from ..models.checkpoint_format import SlowPath, Tune
+from ..models.checkpoint import SlowPath, Tune
 
 RECIPES = ("paper-3b", "paper-7b")
+# The learning rates were chosen at this hidden size. Adam's step has an effect that grows with the width.
+_TUNED_WIDTH = 576
+_DECODER_RATES = {"gpr": (None, None), "lora": (2e-4, 1e-5), "full": (1e-5, 1e-6)}  # Warm start, PPO.
+# Paths that start at zero are still learning after fewer steps, so a small curriculum gets more epochs.
+_WARM_STEPS = 400
 Ablation = Literal["perception", "reasoning", "calibration", "labels"]
 
 
@@ -130,6 +139,14 @@ class TrainConfig(StrictModel):
         except ValidationError as error:
             raise UsageError(f"Fix the training settings: {first_problem(error)}.") from error
 
+    def with_defaults(self, **sections: dict[str, object]) -> "TrainConfig":
+        """Changes only the settings that are unset."""
+        unset = {
+            section: {name: value for name, value in values.items() if getattr(getattr(self, section), name) is None}
+            for section, values in sections.items()
+        }
+        return self.changed(**unset)
+
 
 def read_config(name: PathLike) -> TrainConfig:
     """A shipped recipe, or a TOML file."""
@@ -142,3 +159,30 @@ def read_config(name: PathLike) -> TrainConfig:
         raise UsageError(f"{path} is not TOML in UTF-8: {first_line(error)}.") from error
     except FileNotFoundError as error:
         raise UsageError(f"No config file at {path}. Give --config a TOML file, or {' or '.join(RECIPES)}.") from error
+
+
+def _batch_size(rows: int, steps: int, least: int, most: int) -> int:
+    """The largest power of two that leaves an epoch so many steps."""
+    return max(least, min(most, 1 << max(rows // steps, 1).bit_length() - 1))
+
+
+def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int) -> TrainConfig:
+    def scaled(rate: float) -> float:
+        return float(f"{rate * min(1, _TUNED_WIDTH / hidden_size):.2g}")
+
+    warm_rate, ppo_rate = _DECODER_RATES[config.tune]
+    warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=_WARM_STEPS, least=16, most=128)
+    return config.with_defaults(
+        warm_start={
+            "epochs": round(min(4.0, max(2.0, _WARM_STEPS * warm_batch / max(rows, 1))), 1),
+            "batch_size": warm_batch,
+            "learning_rate": scaled(1e-3),
+            "decoder_learning_rate": warm_rate,
+        },
+        ppo={
+            "batch_size": _batch_size(rows, steps=200, least=8, most=512),
+            "learning_rate": scaled(3e-5),
+            "controller_learning_rate": scaled(3e-4),
+            "decoder_learning_rate": ppo_rate,
+        },
+    )

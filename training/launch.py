@@ -16,16 +16,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from ..core.console import MessageHandler
 from ..core.environment import read_environment
 from ..core.errors import GproError, UsageError
 from ..core.interrupts import Interrupted, stop_requests
 from ..core.layout import Layout
-from ..core.progress import MessageHandler
 from ..models.devices import pick_device
 from .config import TrainConfig
-from .fitting import fit
+from .distributed import TIMEOUT, LostContact
 from .plan import TrainPlan, make_plan
-from .team import PATIENCE, LostContact
+from .stages import fit
 
 _PACKAGE_LOG = logging.getLogger(__package__.partition(".")[0])
 _GRACE_SECONDS = 5
@@ -117,7 +117,7 @@ def _work(folder: Path, job: dict[str, object]) -> int:
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             (folder / "rendezvous").as_uri(),
-            PATIENCE,
+            TIMEOUT,
             environment.world_size,
             environment.rank,
         )

@@ -12,10 +12,9 @@ from ..core.settings import AskSettings
 from ..data.curriculum_folder import Manifest, read_manifest
 from ..grading import grader_version
 from ..models.catalog import ModelSpec, resolve_model
-from ..models.checkpoint_format import read_checkpoint_description
+from ..models.checkpoint import read_checkpoint_description
 from ..models.hub import config_file
-from .config import TrainConfig
-from .sizing import fit_to_curriculum
+from .config import TrainConfig, with_defaults_for
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +74,7 @@ def make_plan(layout: Layout, model: PathLike | None, curriculum: PathLike | Non
     if not own_fit.admits(ask.image_fit):
         log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
         ask = ask.model_copy(update={"image_fit": own_fit})
-    config = fit_to_curriculum(config, manifest.rows, _hidden_size(spec.base or spec))
+    config = with_defaults_for(config, manifest.rows, _hidden_size(spec.base or spec))
     return TrainPlan(folder, manifest, spec, ask, config, layout)
 
 

@@ -1,20 +1,20 @@
-"""Choosing the settings that a config leaves unset.
-
-Those that decide the weights follow from the curriculum and the model alone, so that a run can move to other
-hardware. The rest follow from the device's memory.
-"""
+"""Estimating the memory that training needs, and choosing the runtime settings that fit the device."""
 
 from dataclasses import dataclass
 
+import psutil
+import torch
+
 from ..core.downloads import size_text
 from ..core.errors import GproError
+from ..core.records import Route
+from ..core.settings import AskSettings
+from ..models.backbone.model import Backbone
+from ..models.backbone.prefill import typical_prompt_tokens
+from ..models.gpr.modules import GPRModules
+from ..models.scoring import LOGITS_AT_ONCE
 from .config import TrainConfig
 
-# The learning rates were chosen at this hidden size. Adam's step has an effect that grows with the width.
-_TUNED_WIDTH = 576
-_DECODER_RATES = {"gpr": (None, None), "lora": (2e-4, 1e-5), "full": (1e-5, 1e-6)}  # Warm start, PPO.
-# Paths that start at zero are still learning after fewer steps, so a small curriculum gets more epochs.
-_WARM_STEPS = 400
 _USABLE_SHARE = 0.92
 # Micro-batch tokens and sequences decoded at once, past which a device gains nothing; and the prompt cache's bytes.
 _LARGEST = {"cpu": (1024, 64, 4e9), "cuda": (32768, 256, 16e9)}
@@ -36,39 +36,34 @@ class Footprint:
     response_tokens: int
 
 
-def _batch_size(rows: int, steps: int, least: int, most: int) -> int:
-    """The largest power of two that leaves an epoch so many steps."""
-    return max(least, min(most, 1 << max(rows // steps, 1).bit_length() - 1))
+def device_bytes(device: torch.device) -> int:
+    """The total, not what is free just now, so that a resumed run gets the same settings."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)
 
 
-def _with_defaults(config: TrainConfig, **sections: dict[str, object]) -> TrainConfig:
-    unset = {
-        section: {name: value for name, value in values.items() if getattr(getattr(config, section), name) is None}
-        for section, values in sections.items()
-    }
-    return config.changed(**unset)
-
-
-def fit_to_curriculum(config: TrainConfig, rows: int, hidden_size: int) -> TrainConfig:
-    def scaled(rate: float) -> float:
-        return float(f"{rate * min(1, _TUNED_WIDTH / hidden_size):.2g}")
-
-    warm_rate, ppo_rate = _DECODER_RATES[config.tune]
-    warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=_WARM_STEPS, least=16, most=128)
-    return _with_defaults(
-        config,
-        warm_start={
-            "epochs": round(min(4.0, max(2.0, _WARM_STEPS * warm_batch / max(rows, 1))), 1),
-            "batch_size": warm_batch,
-            "learning_rate": scaled(1e-3),
-            "decoder_learning_rate": warm_rate,
-        },
-        ppo={
-            "batch_size": _batch_size(rows, steps=200, least=8, most=512),
-            "learning_rate": scaled(3e-5),
-            "controller_learning_rate": scaled(3e-4),
-            "decoder_learning_rate": ppo_rate,
-        },
+def footprint(
+    backbone: Backbone, gpr: GPRModules, tuned: int, ask: AskSettings, config: TrainConfig, processes: int
+) -> Footprint:
+    """All but the device's own size, from shapes alone. `tuned` counts the decoder weights being trained."""
+    size = backbone.dtype.itemsize
+    # In float32: the weight, its gradient, two moments, the reference, and with several processes a copy for summing.
+    each_weight = 4 * (5 + (processes > 1))
+    resident = size * sum(weight.numel() for weight in backbone.family.model.parameters())
+    resident += each_weight * sum(weight.numel() for weight in gpr.parameters()) + 3 * 4 * LOGITS_AT_ONCE
+    resident += tuned * (16 // processes + 1 + size if config.tune == "full" else each_weight)
+    layer = size * (3 * backbone.ffn_size + 10 * backbone.hidden_size) * (3 if config.tune == "lora" else 1)
+    gpr_layer = 4 * (2 * len(Route) * backbone.hidden_size + 16 * gpr.shape.path_width)
+    return Footprint(
+        device_type=backbone.device.type,
+        device_total=device_bytes(backbone.device),
+        resident=resident,
+        cached_token=backbone.cache_shape.bytes_per_token,
+        trained_token=backbone.layer_count * layer + len(gpr.layers) * gpr_layer,
+        recomputed_token=backbone.layer_count * backbone.hidden_size * size + 2 * (layer + gpr_layer),
+        prompt_tokens=typical_prompt_tokens(ask.image_fit),
+        response_tokens=ask.max_new_tokens,
     )
 
 
@@ -94,8 +89,7 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
     if recompute is None:
         recompute = room < footprint.trained_token * max(longest, 4096)
     tokens = room / (footprint.recomputed_token if recompute else footprint.trained_token)
-    return _with_defaults(
-        config,
+    return config.with_defaults(
         runtime={
             "micro_batch_tokens": max(256, min(most_tokens, int(tokens) // 256 * 256)),
             "decode_batch_size": max(1, min(most_sequences, int(room / sequence))),

@@ -9,10 +9,10 @@ import torch
 
 from ..core.files import atomic_write
 from ..core.hashing import derive_seed
-from ..data.curriculum_folder import Lesson
+from ..data.curriculum_folder import Example
 from .logs import VALIDATION_FILE, Record, read_log, write_log
-from .rollouts import replay, roll_out, summarise
-from .session import Session, route_counts
+from .ppo.rollouts import replay, roll_out, summarise
+from .trainer import Trainer, route_counts
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +22,19 @@ _ROUTE_CHECK_ROWS = 16
 
 
 @torch.no_grad()
-def argmax_keeps_routes(session: Session) -> bool:
+def argmax_keeps_routes(trainer: Trainer) -> bool:
     """Whether always taking the likeliest route still uses the slow paths about as much as sampling them does."""
-    questions = [lesson.question for lesson in session.team.share(session.lessons[:_ROUTE_CHECK_ROWS])]
+    questions = [example.question for example in trainer.processes.share(trainer.examples[:_ROUTE_CHECK_ROWS])]
     jobs = [(question, derive_seed(question.input_id)) for question in questions]
-    rollouts = [rollout for rollout in roll_out(session, jobs, temperature=0, sample_routes=True) if rollout]
+    rollouts = [rollout for rollout in roll_out(trainer, jobs, temperature=0, sample_routes=True) if rollout]
     likeliest = []
-    for batch in session.micro_batches(rollouts):
+    for batch in trainer.micro_batches(rollouts):
         responses, traces = [each.tokens for each in batch], [each.trace for each in batch]
-        scores = replay(session.acting, session.contexts(batch), responses, traces, temperature=1)
+        scores = replay(trainer.scorer, trainer.contexts(batch), responses, traces, temperature=1)
         likeliest.append(scores.route_distributions.argmax(-1))
-    sampled, kept = (session.team.total(route_counts(r)) for r in ([each.trace.routes for each in rollouts], likeliest))
+    sampled, kept = (
+        trainer.processes.total(route_counts(r)) for r in ([each.trace.routes for each in rollouts], likeliest)
+    )
     return all(kept[route] >= KEPT_SHARE * count for route, count in sampled.items())
 
 
@@ -42,15 +44,17 @@ def validation_steps(steps: int, validations: int) -> set[int]:
     return {0, steps, *(round(steps * part / count) for part in range(count))}
 
 
-class Keeper:
+class BestCheckpoint:
     """Weights are written before the record that makes them the best, so a kill between the two loses nothing.
 
     With no rows to judge by, the latest weights are kept.
     """
 
-    def __init__(self, session: Session, lessons: Sequence[Lesson], folder: Path) -> None:
-        self._session, self._lessons, self._folder = session, lessons, folder
-        self._records = session.team.gather(read_log(folder / VALIDATION_FILE) if session.team.leads else [])[0]
+    def __init__(self, trainer: Trainer, examples: Sequence[Example], folder: Path) -> None:
+        self._trainer, self._lessons, self._folder = trainer, examples, folder
+        self._records = trainer.processes.gather(
+            read_log(folder / VALIDATION_FILE) if trainer.processes.is_main_process else []
+        )[0]
 
     @property
     def best(self) -> Record:
@@ -72,12 +76,12 @@ class Keeper:
                 f"PPO step {step}" if step else "the warm start",
                 *(100 * record["accuracy"], record["length"], 100 * record["fast_share"]),
             )
-        if self._session.team.leads:
+        if self._trainer.processes.is_main_process:
             if record is self.best:
                 shutil.rmtree(self.best_weights, ignore_errors=True)
                 with atomic_write(self.best_weights) as draft:
                     draft.mkdir()
-                    self._session.learner.export(draft)
+                    self._trainer.export(draft)
             write_log(self._folder / VALIDATION_FILE, self._records)
             for beaten in set(self._folder.glob("kept-*")) - {self.best_weights}:
                 shutil.rmtree(beaten)
@@ -85,9 +89,9 @@ class Keeper:
 
     def _measure(self) -> Record:
         """Greedy, and routed as the checkpoint will be."""
-        session = self._session
-        sample_routes = not argmax_keeps_routes(session)
-        jobs = [(each.question, derive_seed(each.question.input_id)) for each in session.team.share(self._lessons)]
-        rollouts = [r for r in roll_out(session, jobs, temperature=0, sample_routes=sample_routes) if r]
-        scores = {"rows" if name == "rollouts" else name: value for name, value in summarise(session, rollouts).items()}
+        trainer = self._trainer
+        sample_routes = not argmax_keeps_routes(trainer)
+        jobs = [(each.question, derive_seed(each.question.input_id)) for each in trainer.processes.share(self._lessons)]
+        rollouts = [r for r in roll_out(trainer, jobs, temperature=0, sample_routes=sample_routes) if r]
+        scores = {"rows" if name == "rollouts" else name: value for name, value in summarise(trainer, rollouts).items()}
         return scores | {"sample_routes": sample_routes}

@@ -1,7 +1,7 @@
 import pytest
 
 import gpro_data
-from gpro_data.attribution import batches
+from gpro_data.attribution.teachers import batch_api
 from gpro_data.store.database import Store
 from support.failures import mine_failures
 from support.openai_server import MODEL
@@ -27,7 +27,7 @@ def assert_each_paid_once(query):
 def test_files_are_split_and_results_joined_in_any_order(
     mined, openai_at, monkeypatch, assert_each_paid_once, limit, value
 ):
-    monkeypatch.setattr(f"gpro_data.attribution.batch_files.{limit}", value)
+    monkeypatch.setattr(f"gpro_data.attribution.teachers.batch_api.{limit}", value)
     fake = openai_at(faulty_one_in=4, max_file_bytes=90_000)
     assert label().problems
     assert len(fake.batches) >= 4
@@ -88,7 +88,7 @@ def test_rows_in_an_open_batch_are_not_sent_online_and_count_against_the_cap(
 ):
     fake = openai_at()
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
-        patch.delattr(batches._Batcher, "_collect_if_ended")
+        patch.delattr(batch_api._Batcher, "_collect_if_ended")
         label(limit=10)
     assert gpro_data.status().open_batches == 1
     with pytest.raises(gpro_data.GproError, match="--max-cost"):
@@ -124,7 +124,7 @@ def test_a_small_open_batch_is_not_taken_for_the_queues_limit(tmp_path, openai_a
     fake = openai_at(queue_requests=30)
     label(limit=1)
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
-        patch.delattr(batches._Batcher, "_collect_if_ended")
+        patch.delattr(batch_api._Batcher, "_collect_if_ended")
         label(limit=2)
     fake._work["batch_1"]["polls"] = -3  # It outlasts the refusal of the next one.
     label()
@@ -162,7 +162,7 @@ def test_a_batch_that_the_server_does_not_know_blocks_no_rows(tmp_path, openai_a
     mine_failures(tmp_path, 3)
     fake = openai_at()
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
-        patch.delattr(batches._Batcher, "_collect_if_ended")
+        patch.delattr(batch_api._Batcher, "_collect_if_ended")
         label()
     fake.batches[0]["id"] = "hidden"
     with pytest.raises(gpro_data.GproError, match="does not know batch_0"):

@@ -1,10 +1,10 @@
 import pytest
 
 import gpro_data
-from gpro_data.attribution.teacher import choose_teacher
+from gpro_data.attribution.teachers.teacher import choose_teacher
 from gpro_data.core.layout import Layout
-from gpro_data.inference.chat import Usage
-from gpro_data.inference.prices import Price, read_catalogue
+from gpro_data.remote.chat import Usage
+from gpro_data.remote.prices import Price, read_catalogue
 from support.chat_server import completion, failure, judgement
 from support.failures import mine_failures
 from support.openai_server import DOLLARS_EACH, MODEL

@@ -6,11 +6,10 @@ import pytest
 
 import gpro_data
 from gpro_data.attribution.failures import Failure
-from gpro_data.attribution.judgement import case_record, read_judgement
-from gpro_data.attribution.teacher import choose_teacher
+from gpro_data.attribution.teachers.teacher import case_record, choose_teacher, read_judgement
 from gpro_data.core.layout import Layout
 from gpro_data.core.records import Question
-from gpro_data.data.images import pixel_digest
+from gpro_data.data.images.pixels import pixel_digest
 from support.chat_server import completion, failure, judgement
 from support.openai_server import KEY, MODEL, record_of
 

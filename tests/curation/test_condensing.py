@@ -4,9 +4,8 @@ from hypothesis import strategies as st
 
 import gpro_data
 from gpro_data.core.records import Question
-from gpro_data.curation.condensing import condense
-from gpro_data.curation.targets import Target, restyle
-from gpro_data.data.curriculum_folder import read_lessons
+from gpro_data.curation.curriculum.targets import Target, condense, restyle
+from gpro_data.data.curriculum_folder import read_examples
 from gpro_data.grading import grade
 from support.chat_server import completion, judgement
 from support.datasets import digit_rows, write_jsonl
@@ -55,8 +54,8 @@ def test_only_the_targets_of_a_restyled_curriculum_differ(serve, tmp_path, cli, 
     gpro_data.attribute("t", servers=[teacher.url])
     built = gpro_data.build_curriculum(8)
     assert cli("build-curriculum", "--size", 8, "--targets", style, "--out", "short").code == 0
-    whole, short = (read_lessons(each, built.manifest.files["train"]) for each in (built.folder, tmp_path / "short"))
-    assert [lesson.question.sample_id for lesson in short] == [lesson.question.sample_id for lesson in whole]
-    for lesson in short:
-        assert lesson.targets == (f"{working}\\boxed{{{lesson.question.answers[0]}}}",)
+    whole, short = (read_examples(each, built.manifest.files["train"]) for each in (built.folder, tmp_path / "short"))
+    assert [example.question.sample_id for example in short] == [example.question.sample_id for example in whole]
+    for example in short:
+        assert example.targets == (f"{working}\\boxed{{{example.question.answers[0]}}}",)
     assert style in (tmp_path / "short" / "README.md").read_text()

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import gpro_data
 from gpro_data.core.records import Question
-from gpro_data.curation.selection import MAX_REPEATS, select_rows
-from gpro_data.curation.targets import choose_targets
-from gpro_data.data.curriculum_folder import read_lessons, read_manifest
-from gpro_data.data.images import decode_image, pixel_digest
+from gpro_data.curation.curriculum.selection import MAX_REPEATS, select_rows
+from gpro_data.curation.curriculum.targets import choose_targets
+from gpro_data.data.curriculum_folder import read_examples, read_manifest
+from gpro_data.data.images.pixels import decode_image, pixel_digest
 
 
 def pool(perception, reasoning, solved, pass_rate=lambda n: 0.25, source=lambda n: "a"):
@@ -113,13 +113,13 @@ def test_targets(choices, own, teacher, terse, origins):
 
 def test_the_folder_holds_its_rows_images_and_settings(curriculum):
     manifest = read_manifest(curriculum)
-    lessons = read_lessons(curriculum, manifest.files["train"])
-    assert Counter(lesson.kind for lesson in lessons) == manifest.kinds
-    assert (len(lessons), manifest.ask.max_new_tokens) == (24, 48)
-    for lesson in lessons:
-        (picture,) = lesson.question.pictures
+    examples = read_examples(curriculum, manifest.files["train"])
+    assert Counter(example.kind for example in examples) == manifest.kinds
+    assert (len(examples), manifest.ask.max_new_tokens) == (24, 48)
+    for example in examples:
+        (picture,) = example.question.pictures
         assert pixel_digest(decode_image(picture.read())) == picture.digest
-        assert lesson.targets
+        assert example.targets
 
 
 def test_the_folder_loads_with_the_datasets_library(curriculum, tmp_path):
@@ -175,6 +175,6 @@ def test_rows_held_out_after_mining_stay_out(mined, query):
     gpro_data.attribute("probe")
     gpro_data.ingest(holdout=0.4)
     result = gpro_data.build_curriculum(40)
-    used = {lesson.question.sample_id for lesson in read_lessons(result.folder, result.manifest.files["train"])}
+    used = {example.question.sample_id for example in read_examples(result.folder, result.manifest.files["train"])}
     held_out = {sample_id for (sample_id,) in query("SELECT sample_id FROM samples WHERE held_out")}
     assert held_out and not held_out & used

@@ -70,7 +70,7 @@ def test_the_published_sources_say_what_could_not_be_checked(source, cli):
 
 
 def test_a_leak_found_after_mining_stays_out_of_the_curriculum_whose_manifest_names_the_gaps(mined, tmp_path, cli):
-    from gpro_data.data.curriculum_folder import read_lessons, read_manifest
+    from gpro_data.data.curriculum_folder import read_examples, read_manifest
 
     gpro_data.attribute("probe")
     leaked = digit_rows(tmp_path, 16)
@@ -80,7 +80,7 @@ def test_a_leak_found_after_mining_stays_out_of_the_curriculum_whose_manifest_na
     assert "not checked for items of mmvet" in outcome.err
     assert manifest.decontamination["digits"].model_dump() == {"checked": ["bench.jsonl"], "not_checked": ["mmvet"]}
     files = manifest.files["train"] + manifest.files["validation"]
-    used = {lesson.question.text for lesson in read_lessons(tmp_path / "rows", files)}
+    used = {example.question.text for example in read_examples(tmp_path / "rows", files)}
     assert len(used) == 16 and not used & {row["question"] for row in leaked}
 
 

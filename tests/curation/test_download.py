@@ -13,7 +13,7 @@ import pytest
 import gpro_data
 from gpro_data.core.downloads import announce_download
 from gpro_data.data.benchmarks import BENCHMARKS
-from gpro_data.data.published import PUBLICATIONS
+from gpro_data.data.readers.published import PUBLICATIONS
 from support.datasets import encoded, noise_image
 from support.hub_server import hub
 from support.published import RECORDS, lay_out

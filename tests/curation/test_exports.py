@@ -14,9 +14,9 @@ from PIL import Image
 import gpro_data
 from gpro_data.core.records import Question
 from gpro_data.core.settings import AskSettings, ImageFit
+from gpro_data.curation.curriculum.exports import EXPORTS, most_prompt_tokens
 from gpro_data.curation.export_rewards import verl_reward
-from gpro_data.curation.exports import EXPORTS, most_prompt_tokens
-from gpro_data.data.images import decode_image
+from gpro_data.data.images.pixels import decode_image
 from support.datasets import noise_image, picture
 
 ASK = AskSettings(prompt="{{ question }} Think.", max_new_tokens=9, image_fit=ImageFit(max_pixels=3136, multiple=28))

@@ -10,7 +10,7 @@ from PIL import Image
 import gpro_data
 from gpro_data.core.errors import RowError
 from gpro_data.core.layout import Layout
-from gpro_data.data.images import decode_image, pixel_digest
+from gpro_data.data.images.pixels import decode_image, pixel_digest
 from gpro_data.store.database import Store
 from gpro_data.store.sources import QuestionMaker
 from support.datasets import digit_rows, encoded, noise_image, write_jsonl
@@ -34,7 +34,9 @@ def assert_images_can_be_read(workspace=None):
 @pytest.fixture
 def decoded(monkeypatch):
     calls = []
-    monkeypatch.setattr("gpro_data.data.inspection.decode_image", lambda data: calls.append(1) or decode_image(data))
+    monkeypatch.setattr(
+        "gpro_data.data.images.inspection.decode_image", lambda data: calls.append(1) or decode_image(data)
+    )
     return calls
 
 
@@ -102,7 +104,7 @@ def test_an_unchanged_source_is_not_read_again_until_a_missing_image_turns_up(tm
     hidden = (tmp_path / rows[0]["image"]).rename(tmp_path / "hidden")
     ingest(write_jsonl(tmp_path / "rows.jsonl", rows))
     with monkeypatch.context() as patch:
-        patch.delattr("gpro_data.curation.ingest.stage_source")
+        patch.delattr("gpro_data.curation.sources.ingest.stage_source")
         assert ingest()[0].kept == 2
     hidden.rename(tmp_path / rows[0]["image"])
     assert ingest()[0].kept == 3
@@ -111,7 +113,7 @@ def test_an_unchanged_source_is_not_read_again_until_a_missing_image_turns_up(tm
 def test_an_interrupted_ingest_keeps_the_images_that_it_decoded(tmp_path, monkeypatch, decoded):
     data = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 4))
     with monkeypatch.context() as patch, pytest.raises(NameError):
-        patch.delattr("gpro_data.curation.ingest.load_staged")
+        patch.delattr("gpro_data.curation.sources.ingest.load_staged")
         ingest(data)
     assert ingest(data)[0].kept == len(decoded) == 4
 

@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw
 import gpro_data
 from gpro_data.core.hashing import content_key
 from gpro_data.core.layout import Layout
-from gpro_data.curation.sides import decide_sides, validation_ids
-from gpro_data.data.curriculum_folder import read_lessons
-from gpro_data.data.images import decode_image
-from gpro_data.data.inspection import perceptual_hash
+from gpro_data.curation.curriculum.splits import decide_sides, validation_ids
+from gpro_data.data.curriculum_folder import read_examples
+from gpro_data.data.images.inspection import perceptual_hash
+from gpro_data.data.images.pixels import decode_image
 from gpro_data.data.leaks import MAX_DISTANCE
 from gpro_data.store.database import Store
 from support.chat_server import completion
@@ -35,7 +35,7 @@ def built(size, **options):
     """The questions of each side."""
     result = gpro_data.build_curriculum(size, **options)
     return [
-        {lesson.question.text for lesson in read_lessons(result.folder, result.manifest.files.get(split, []))}
+        {example.question.text for example in read_examples(result.folder, result.manifest.files.get(split, []))}
         for split in ("train", "validation")
     ]
 

@@ -10,7 +10,7 @@ from PIL import Image
 import gpro_data
 from gpro_data.core.errors import RowError
 from gpro_data.core.layout import Layout
-from gpro_data.data.images import decode_image, pixel_digest
+from gpro_data.data.images.pixels import decode_image, pixel_digest
 from gpro_data.store.database import Store
 from gpro_data.store.sources import QuestionMaker
 from support.datasets import digit_rows, encoded, noise_image, write_jsonl

@@ -10,7 +10,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from gpro_data.core.errors import RowError
 from gpro_data.core.records import Picture
 from gpro_data.core.settings import ImageFit
-from gpro_data.data.images import decode_image, fitted_size, image_to_send, image_to_share, pixel_digest
+from gpro_data.data.images.pixels import decode_image, fitted_size, image_to_send, image_to_share, pixel_digest
 from support.datasets import encoded, noise_image
 
 QWEN = ImageFit(max_pixels=1280 * 28 * 28, multiple=28)
@@ -106,6 +106,6 @@ def test_a_picture_after_the_end_of_a_jpeg_is_not_sent():
 def test_working_in_strips_gives_the_digest_of_the_whole(monkeypatch, mode, options):
     content = encoded(noise_image(0).convert(mode), **options)
     whole = Image.alpha_composite(Image.new("RGBA", (56, 56), "white"), Image.open(io.BytesIO(content)).convert("RGBA"))
-    monkeypatch.setattr("gpro_data.data.images._PIXELS_PER_STRIP", 300)
+    monkeypatch.setattr("gpro_data.data.images.pixels._PIXELS_PER_STRIP", 300)
     expected = hashlib.sha256(b"(56, 56)" + whole.convert("RGB").tobytes()).hexdigest()[:24]
     assert pixel_digest(decode_image(content)) == expected

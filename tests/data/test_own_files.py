@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from gpro_data import GproError
 from gpro_data.core.errors import RowError
-from gpro_data.data.fields import Columns
-from gpro_data.data.own_files import read_own_file
+from gpro_data.data.readers.fields import Columns
+from gpro_data.data.readers.files import read_own_file
 from support.datasets import encoded, noise_image
 
 CLEAN = "question,answer,image\nWhich agent?,007,img/a.png\nWhich version?,3.10,img/b.png\n"

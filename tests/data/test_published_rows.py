@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpro_data.core.errors import RowError
 from gpro_data.data.options import split_options
-from gpro_data.data.published_rows import mathv360k_row, mulberry_row, virl39k_row
+from gpro_data.data.readers.published_rows import mathv360k_row, mulberry_row, virl39k_row
 from support.published import mathv360k_record, mulberry_record, virl39k_record
 
 

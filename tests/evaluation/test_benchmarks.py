@@ -8,7 +8,7 @@ import pytest
 
 import gpro_data
 from gpro_data.evaluation.benchmark_files import problem_column
-from gpro_data.evaluation.benchmarks import benchmark_exam
+from gpro_data.evaluation.benchmarks import benchmark_eval_set
 from support.chat_server import completion, failure
 from support.datasets import noise_image, write_jsonl
 
@@ -179,9 +179,12 @@ def test_right_answers_that_the_authors_rule_cannot_read_count_in_the_graders_fi
 
 def test_a_split_a_folders_name_and_a_limit_choose_the_items(tmp_path):
     folder = mathvision(tmp_path / "MathVision", hub=False)
-    assert [len(benchmark_exam(text, None).items) for text in (str(folder), f"mathvision:testmini={folder}")] == [3, 1]
+    assert [len(benchmark_eval_set(text, None).items) for text in (str(folder), f"mathvision:testmini={folder}")] == [
+        3,
+        1,
+    ]
     variants = f"dynamath={dynamath(tmp_path / 'variants', hub=False)}"
-    two, four = ({item.id for item in benchmark_exam(variants, limit).items} for limit in (2, 4))
+    two, four = ({item.id for item in benchmark_eval_set(variants, limit).items} for limit in (2, 4))
     assert two < four and len({name.partition("/")[0] for name in two}) == 1
 
 

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 import gpro_data
-from gpro_data.data.curriculum_folder import read_lessons
+from gpro_data.data.curriculum_folder import read_examples
 from support.chat_server import completion, failure
 from support.datasets import digit_rows, encoded, write_jsonl
 from support.training import colour_questions, train, write_rows
@@ -43,15 +43,17 @@ def test_a_checkpoint_is_compared_with_its_base_and_with_random_routes(colours, 
         (first,), (second,) = query(by_layer.format(layer))
         assert first == pytest.approx(second, abs=0.15)
 
-    monkeypatch.delattr("gpro_data.models.loading.load_backbone")
+    monkeypatch.delattr("gpro_data.models.policy.load_backbone")
     again = cli(*arguments)
     assert again.code == 0 and "Against random routes: +" in again.out and "Against student0: +" in again.out
 
 
 def test_rows_that_were_trained_on_are_scored_apart_even_when_saved_anew(curriculum, tmp_path):
     result = train(curriculum, ppo={"steps": 0})
-    lessons = read_lessons(curriculum, [path.relative_to(curriculum).as_posix() for path in curriculum.glob("data/*")])
-    questions = list({lesson.question: None for lesson in lessons})
+    examples = read_examples(
+        curriculum, [path.relative_to(curriculum).as_posix() for path in curriculum.glob("data/*")]
+    )
+    questions = list({example.question: None for example in examples})
     data = own_file(tmp_path, questions)
     with Image.open(tmp_path / "0.png") as image:
         (tmp_path / "0.png").write_bytes(encoded(image.convert("RGB"), "JPEG", quality=95))
@@ -112,7 +114,9 @@ def test_rows_with_a_benchmarks_image_never_enter_a_curriculum(mined, student, t
     gpro_data.evaluate(student, benchmarks=f"mathvision={write_jsonl(tmp_path / 'test.jsonl', rows)}", max_new_tokens=2)
     built = gpro_data.build_curriculum(40)
     used = {
-        each.question.sample_id for names in built.manifest.files.values() for each in read_lessons(built.folder, names)
+        each.question.sample_id
+        for names in built.manifest.files.values()
+        for each in read_examples(built.folder, names)
     }
     leaked = {sample_id for (sample_id,) in query("SELECT sample_id FROM samples WHERE position <= 16")}
     assert len(leaked) == 16 and used and not used & leaked

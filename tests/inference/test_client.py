@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from gpro_data import GproError
-from gpro_data.inference.client import ChatClient, Rejected
-from gpro_data.inference.endpoints import Endpoint
+from gpro_data.remote.client import ChatClient, Rejected
+from gpro_data.remote.endpoints import Endpoint
 from support.chat_server import ChatServer, Response, completion, failure
 from support.openai_server import FILTERED, TOO_LARGE
 

@@ -3,8 +3,8 @@ import torch
 
 import gpro_data
 from gpro_data.inference import local
-from gpro_data.models.contexts import PromptReader
-from gpro_data.models.families import Qwen25VL
+from gpro_data.models.backbone.families import Qwen25VL
+from gpro_data.models.backbone.prefill import PromptReader
 from support.datasets import digit_rows, write_jsonl
 
 ALL_ATTEMPTS = "SELECT sample_id, rollout, response FROM attempts ORDER BY ALL"
@@ -69,5 +69,5 @@ def test_a_7b_model_without_a_gpu_gets_advice_before_anything_is_downloaded(cli,
     outcome = cli("mine", "--model", "qwen2.5-vl-7b")
     assert outcome.code == 1 and "needs a GPU with 19.1 GB" in outcome.err and "--server" in outcome.err
     monkeypatch.setenv("GPRO_DEVICE", "cpu")
-    monkeypatch.setattr("gpro_data.models.placement.free_bytes", lambda device: 80 * 10**9)
+    monkeypatch.setattr("gpro_data.models.devices.free_bytes", lambda device: 80 * 10**9)
     assert "does not fit on cpu" in cli("mine", "--model", "qwen2.5-vl-72b").err

@@ -8,8 +8,8 @@ import socket
 import pytest
 
 from gpro_data import GproError
-from gpro_data.inference.client import ChatClient
-from gpro_data.inference.endpoints import Endpoint
+from gpro_data.remote.client import ChatClient
+from gpro_data.remote.endpoints import Endpoint
 from support.chat_server import completion
 from support.proxy_server import HOST, ProxyServer, write_certificate
 

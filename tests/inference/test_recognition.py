@@ -6,9 +6,9 @@ import zlib
 import pytest
 
 import gpro_data
-from gpro_data.inference.client import ChatClient
-from gpro_data.inference.endpoints import server_endpoint
-from gpro_data.inference.witnesses import Said, Witness, answers_alike
+from gpro_data.remote.client import ChatClient
+from gpro_data.remote.endpoints import server_endpoint
+from gpro_data.remote.recognition import Said, Witness, answers_alike
 from support.chat_server import Response, completion, judgement, vllm_card
 from support.datasets import digit_rows, write_jsonl
 

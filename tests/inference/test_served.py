@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gpro_data
-from gpro_data.data.images import pixel_digest
+from gpro_data.data.images.pixels import pixel_digest
 from support.chat_server import Response, completion, failure
 from support.datasets import digit_rows, noise_image, write_jsonl
 

@@ -11,8 +11,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 import gpro_data
-from gpro_data.inference.serving import chat_app
-from gpro_data.inference.serving_protocol import ChatRequest
+from gpro_data.serving.protocol import ChatRequest
+from gpro_data.serving.server import chat_app
 from support.chat_server import completion
 from support.datasets import encoded, noise_image
 from support.training import train

@@ -12,17 +12,16 @@ from gpro_data.core.errors import RowError
 from gpro_data.core.records import Message, Picture, Route
 from gpro_data.core.settings import AskSettings, ImageFit
 from gpro_data.data.charts import draw_chart, invent_charts
-from gpro_data.data.images import prepare_image
-from gpro_data.models.backbone import Backbone
-from gpro_data.models.checkpoint_format import GPRShape
-from gpro_data.models.contexts import PromptReader
-from gpro_data.models.decoding import decode
-from gpro_data.models.gpr import GPRModules
+from gpro_data.data.images.pixels import prepare_image
+from gpro_data.models.backbone.model import Backbone
+from gpro_data.models.backbone.prefill import PromptReader
+from gpro_data.models.checkpoint import GPRShape
+from gpro_data.models.generation import StepSchedule, decode
+from gpro_data.models.gpr.modules import GPRModules
 from gpro_data.models.hub import model_folder
 from gpro_data.models.policy import Policy
-from gpro_data.models.replaying import Pace
 from gpro_data.models.scoring import Scorer
-from gpro_data.training.rollouts import replay
+from gpro_data.training.ppo.rollouts import replay
 from support.datasets import noise_image, picture
 from support.tiny_models import tiny_qwen, tiny_qwen3
 
@@ -176,7 +175,7 @@ def test_a_step_that_is_recorded_once_and_replayed_decodes_the_same(setup, monke
     expected = setup.decode(gpr, temperature=0.8)
     assert len({len(completion.tokens) for completion in expected}) > 1
     replayed = setup.decode(
-        gpr, temperature=0.8, pace=Pace(check_every=2, stretch=8, leaving_share=0.5, replayed=recorded)
+        gpr, temperature=0.8, schedule=StepSchedule(check_every=2, stretch=8, leaving_share=0.5, replayed=recorded)
     )
     for ours, theirs in zip(replayed, expected, strict=True):
         assert ours.tokens == theirs.tokens

@@ -2,10 +2,10 @@ import torch
 
 from gpro_data.core.records import Message
 from gpro_data.core.settings import AskSettings, ImageFit
-from gpro_data.models.attention import attend, attend_head_by_head
-from gpro_data.models.backbone import Backbone
-from gpro_data.models.contexts import PromptReader
-from gpro_data.models.decoding import _sample, decode
+from gpro_data.models.backbone.attention import attend, attend_head_by_head
+from gpro_data.models.backbone.model import Backbone
+from gpro_data.models.backbone.prefill import PromptReader
+from gpro_data.models.generation import _sample, decode
 from gpro_data.models.policy import Policy
 from support.tiny_models import tiny_qwen
 

@@ -10,8 +10,8 @@ import duckdb
 import pytest
 
 import gpro_data
-from gpro_data.core.claims import is_leased, lease
 from gpro_data.core.layout import Layout
+from gpro_data.core.locks import is_leased, lease
 from gpro_data.store.database import Store
 from gpro_data.store.migrations import MIGRATIONS
 from support.chat_server import completion

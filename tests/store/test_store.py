@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpro_data
-from gpro_data.core.claims import claim
 from gpro_data.core.layout import Layout
+from gpro_data.core.locks import claim
 from gpro_data.core.records import Picture, Question
 from gpro_data.store import spool
 from gpro_data.store.database import Store, WorkspaceBusy

@@ -7,7 +7,7 @@ import random
 from PIL import Image
 
 from gpro_data.core.records import Picture
-from gpro_data.data.images import pixel_digest
+from gpro_data.data.images.pixels import pixel_digest
 
 
 def noise_image(seed, size=(56, 56)):

@@ -9,8 +9,8 @@ import gpro_data
 from gpro_data.core.hashing import content_key
 from gpro_data.core.layout import Layout
 from gpro_data.core.records import Kind, Question
-from gpro_data.curation.curriculum_files import Entry, shard_names, write_curriculum
-from gpro_data.curation.targets import Target
+from gpro_data.curation.curriculum.targets import Target
+from gpro_data.curation.curriculum.writing import Entry, shard_names, write_curriculum
 from gpro_data.data.curriculum_folder import Manifest
 from gpro_data.models.catalog import resolve_model
 

@@ -7,7 +7,7 @@ import transformers
 
 import gpro_data
 from gpro_data.core.layout import Layout
-from gpro_data.data.curriculum_folder import read_lessons, read_manifest
+from gpro_data.data.curriculum_folder import read_examples, read_manifest
 from gpro_data.models.catalog import resolve_model
 from gpro_data.training import validation
 from support.datasets import noise_image
@@ -101,7 +101,9 @@ def test_a_tuned_decoder_is_saved_loaded_and_leaves_the_shared_base_alone(curric
     result = train(curriculum, **decoder_alone, warm_start=warm_start, ppo={"steps": 1}, loader=loader)
     assert result.warm_start[-1]["loss"] < 0.6 * result.warm_start[0]["loss"]
     assert result.ppo[-1]["fast_share"] == 1 and not result.outcome.stopped_early
-    questions = [lesson.question for lesson in read_lessons(curriculum, read_manifest(curriculum).files["validation"])]
+    questions = [
+        example.question for example in read_examples(curriculum, read_manifest(curriculum).files["validation"])
+    ]
     model = gpro_data.load(result.checkpoint)
     lengths = [model.ask(question.text, question.pictures[0].read()).tokens for question in questions]
     assert sum(lengths) / len(lengths) == pytest.approx(result.outcome.validation["length"]) != 2
@@ -116,14 +118,14 @@ def test_a_tuned_decoder_is_saved_loaded_and_leaves_the_shared_base_alone(curric
 
 @pytest.mark.parametrize(("accuracies", "kept"), [([0.5, 0.2, 0.4], 0), ([0.2, 0.6, 0.4], 1), ([0.2, 0.3, 0.4], 2)])
 def test_the_weights_that_validate_best_are_kept(curriculum, monkeypatch, tmp_path, accuracies, kept, float32):
-    scores, seen, measure = iter(accuracies), [], validation.Keeper._measure
+    scores, seen, measure = iter(accuracies), [], validation.BestCheckpoint._measure
 
     def scripted(keeper):
-        seen.append({name: weight.clone() for name, weight in keeper._session.learner.gpr.state_dict().items()})
+        seen.append({name: weight.clone() for name, weight in keeper._trainer.gpr.state_dict().items()})
         return measure(keeper) | {"accuracy": next(scores)}
 
-    monkeypatch.setattr(validation.Keeper, "_measure", scripted)
-    monkeypatch.setattr("gpro_data.training.fitting.validation_steps", lambda *_: {0, 1, 2})
+    monkeypatch.setattr(validation.BestCheckpoint, "_measure", scripted)
+    monkeypatch.setattr("gpro_data.training.stages.validation_steps", lambda *_: {0, 1, 2})
     result = train(curriculum, ppo={"steps": 2})
     assert result.outcome.ppo_step == kept
     torch.testing.assert_close(weights(result), seen[kept], atol=0, rtol=0)

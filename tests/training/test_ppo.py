@@ -6,13 +6,12 @@ import torch
 
 import gpro_data
 from gpro_data.core.records import Kind, Question
-from gpro_data.data.curriculum_folder import Lesson
-from gpro_data.models.contexts import PromptReader
-from gpro_data.training import ppo
-from gpro_data.training.fitting import start_session
-from gpro_data.training.rollouts import replay
-from gpro_data.training.session import Session
-from gpro_data.training.team import Team, join_team
+from gpro_data.data.curriculum_folder import Example
+from gpro_data.models.backbone.prefill import PromptReader
+from gpro_data.training.distributed import ProcessGroup, join_process_group
+from gpro_data.training.ppo import algorithm
+from gpro_data.training.ppo.rollouts import replay
+from gpro_data.training.trainer import Trainer
 from gpro_data.training.warm_start import route_budgets
 from support.training import QUICK, colour_questions, train, weights, write_rows
 
@@ -25,10 +24,10 @@ def colours(student, tmp_path):
     return write_rows(tmp_path / "colours", student, colour_questions(32, seed=0), colour_questions(32, seed=1))
 
 
-def session_for(student, questions, **changes):
+def trainer_for(student, questions, **changes):
     model = gpro_data.load(student, prompt="plain", max_new_tokens=4)
-    lessons = [Lesson(question, Kind.PERCEPTION, ()) for question in questions]
-    return start_session(model.policy, lessons, model.settings, QUICK.changed(**changes), Team())
+    examples = [Example(question, Kind.PERCEPTION, ()) for question in questions]
+    return Trainer(model.policy, examples, model.settings, QUICK.changed(**changes), ProcessGroup())
 
 
 @pytest.mark.parametrize("advantages", ["group", "gae"])
@@ -40,47 +39,47 @@ def test_ppo_alone_learns_a_task_that_needs_a_slow_path(colours, advantages, flo
 @pytest.mark.parametrize("tune", ["gpr", "lora", "full"])
 def test_the_clip_fraction_counts_the_tokens_that_moved_too_far_from_how_they_were_sampled(student, tune, float32):
     rates = {"learning_rate": 0.03, "decoder_learning_rate": 0.01, "batch_size": 8, "temperature": 0.7}
-    with join_team(shards=tune == "full"):
+    with join_process_group(shards=tune == "full"):
         once, twice = (
-            session_for(student, colour_questions(8, 0), tune=tune, ppo=rates | {"minibatches": 1, "passes": passes})
+            trainer_for(student, colour_questions(8, 0), tune=tune, ppo=rates | {"minibatches": 1, "passes": passes})
             for passes in (1, 2)
         )
-        rollouts = [rollout for group in ppo.PPO(once)._collect(0).values() for rollout in group]
+        rollouts = [rollout for group in algorithm.PPO(once)._collect(0).values() for rollout in group]
 
         def ratios():
             tokens, traces = [each.tokens for each in rollouts], [each.trace for each in rollouts]
-            scores = replay(once.acting, once.contexts(rollouts), tokens, traces, 0.7)
+            scores = replay(once.scorer, once.contexts(rollouts), tokens, traces, 0.7)
             return (scores.log_probs - torch.cat([trace.log_probs for trace in traces])).exp()
 
         assert (ratios() - 1).abs().max() < 1e-3
-        ppo.PPO(once).step(0)
+        algorithm.PPO(once).step(0)
         moved = float(((ratios() - 1).abs() > 0.2).float().mean())
-        assert moved > 0.1 and ppo.PPO(twice).step(0)["clip_fraction"] == pytest.approx(moved / 2, abs=0.01)
+        assert moved > 0.1 and algorithm.PPO(twice).step(0)["clip_fraction"] == pytest.approx(moved / 2, abs=0.01)
 
 
 @pytest.mark.parametrize("decided", [True, False])
 def test_the_way_of_routing_is_chosen_for_the_weights_that_are_kept(colours, monkeypatch, decided, float32):
     def step(self, _):
-        for layer in self._session.learner.gpr.layers:
+        for layer in self._trainer.gpr.layers:
             layer.controller.head.weight.data.zero_()
             layer.controller.head.bias.data = torch.tensor([0, 9.0, -9] if decided else [0.2, 0, 0])
         return {"fast_share": 0.5}
 
-    monkeypatch.setattr(ppo.PPO, "step", step)
+    monkeypatch.setattr(algorithm.PPO, "step", step)
     checkpoint = train(colours, **ALONE, ppo={"steps": 1, "validations": 0}).checkpoint
     assert gpro_data.load(checkpoint).policy.sample_routes != decided
 
 
 def test_rollouts_differ_although_the_model_ships_greedy_settings(student):
-    groups = ppo.PPO(session_for(student, colour_questions(4, 0), ppo={"rollouts": 16}))._collect(0)
+    groups = algorithm.PPO(trainer_for(student, colour_questions(4, 0), ppo={"rollouts": 16}))._collect(0)
     assert all(len({tuple(rollout.tokens) for rollout in group}) > 1 for group in groups.values())
 
 
 def test_a_prompt_that_is_too_long_is_skipped_and_counted_never_cut(student):
     fine = colour_questions(3, 0)
-    session = session_for(student, [*fine, replace(fine[0], text="word " * 900)])
-    assert ppo.PPO(session).step(0)["rollouts"] == 12
-    assert session.skipped == {"prompt too long": 1}
+    trainer = trainer_for(student, [*fine, replace(fine[0], text="word " * 900)])
+    assert algorithm.PPO(trainer).step(0)["rollouts"] == 12
+    assert trainer.skipped == {"prompt too long": 1}
 
 
 def test_a_curriculum_of_which_no_row_can_be_asked_gives_no_checkpoint(student, tmp_path):
@@ -89,7 +88,7 @@ def test_a_curriculum_of_which_no_row_can_be_asked_gives_no_checkpoint(student, 
 
 
 def test_groups_without_signal_are_counted_and_warned_of(student, caplog):
-    trainer = ppo.PPO(session_for(student, [Question(f"What is {n}?", ("77",)) for n in range(4)]))
+    trainer = algorithm.PPO(trainer_for(student, [Question(f"What is {n}?", ("77",)) for n in range(4)]))
     with caplog.at_level(logging.WARNING):
         steps = [trainer.step(step) for step in range(10)]
     assert all(step["flat_group_share"] == 1 and step["token_loss"] == 0 for step in steps)
@@ -108,7 +107,7 @@ def test_a_collapse_to_all_fast_stops_ppo_and_is_reported(colours, cli, tmp_path
 
 
 def test_a_loss_that_is_not_finite_is_never_applied(colours, monkeypatch):
-    monkeypatch.setattr(ppo, "entropy", lambda distributions: distributions.sum(-1) * torch.nan)
+    monkeypatch.setattr(algorithm, "entropy", lambda distributions: distributions.sum(-1) * torch.nan)
     result = train(colours)
     assert "not finite" in result.outcome.stopped_early and result.outcome.ppo_step == 0
     assert all(weight.isfinite().all() for weight in weights(result).values())
@@ -123,21 +122,21 @@ def test_an_ablated_path_has_no_weights_and_is_never_taken(colours, path):
 
 
 def test_without_labels_every_row_gets_the_same_mix():
-    lessons = [Lesson(colour_questions(1, 0)[0], kind, ()) for kind in (*Kind, Kind.PERCEPTION, Kind.REASONING)]
-    assert len(set(map(tuple, route_budgets(lessons, QUICK)))) == 3
-    assert route_budgets(lessons, QUICK.changed(without=["labels"])) == [pytest.approx([0.73, 0.17, 0.1])] * 5
+    examples = [Example(colour_questions(1, 0)[0], kind, ()) for kind in (*Kind, Kind.PERCEPTION, Kind.REASONING)]
+    assert len(set(map(tuple, route_budgets(examples, QUICK)))) == 3
+    assert route_budgets(examples, QUICK.changed(without=["labels"])) == [pytest.approx([0.73, 0.17, 0.1])] * 5
 
 
 @pytest.mark.parametrize("order", ["hard-first", "shuffled"])
 def test_a_curriculums_order_is_kept(student, tmp_path, monkeypatch, order):
-    visited, own_rows = [], Session.own_rows
-    monkeypatch.setattr(Session, "own_rows", lambda *a: (rows := own_rows(*a), visited.extend(r for _, r in rows))[0])
+    visited, own_rows = [], Trainer.own_rows
+    monkeypatch.setattr(Trainer, "own_rows", lambda *a: (rows := own_rows(*a), visited.extend(r for _, r in rows))[0])
     train(write_rows(tmp_path / "rows", student, colour_questions(12, 0), order=order), **ALONE)
     assert sorted(visited) == list(range(12)) and (visited == sorted(visited)) == (order == "hard-first")
 
 
 def test_caches_stay_within_their_budget_however_many_rows_pass(student):
-    session = session_for(student, [])
-    session.reader = PromptReader(session.reader.backbone, cache_bytes=100_000)
+    trainer = trainer_for(student, [])
+    trainer.reader = PromptReader(trainer.reader.backbone, cache_bytes=100_000)
     for question in colour_questions(80, 0):
-        assert session.read([question]) and 0 < session.reader.cached_bytes <= 100_000
+        assert trainer.read([question]) and 0 < trainer.reader.cached_bytes <= 100_000

@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from gpro_data.training import losses
-from gpro_data.training.advantages import generalised_advantages, group_advantages
 from gpro_data.training.config import RewardConfig
-from gpro_data.training.rewards import reward
-from gpro_data.training.schedule import batch_at, learning_rate_scale
+from gpro_data.training.ppo import algorithm
+from gpro_data.training.ppo.advantages import generalised_advantages, group_advantages
+from gpro_data.training.ppo.rewards import reward
+from gpro_data.training.trainer import batch_at, learning_rate_scale
+from gpro_data.training.warm_start import budget_penalty
 
 CAP = 40
 
@@ -67,7 +68,7 @@ def test_gae_matches_its_definition(values, total, discount, smoothing):
 def test_the_clipped_loss_matches_its_definition(new, old, advantage):
     ratio = math.exp(new - old)
     expected = -min(ratio * advantage, min(max(ratio, 0.8), 1.2) * advantage)
-    loss = losses.clipped_policy_loss(*map(torch.tensor, (new, old, advantage)), clip=0.2)
+    loss = algorithm.clipped_policy_loss(*map(torch.tensor, (new, old, advantage)), clip=0.2)
     assert float(loss) == pytest.approx(expected, abs=1e-4)
 
 
@@ -78,17 +79,17 @@ def test_the_sampled_kl_averages_to_the_exact_one():
         sum(math.exp(p) * (p - q) for p, q in zip(ps, qs, strict=True))
         for ps, qs in zip(policy.tolist(), reference.tolist(), strict=True)
     ]
-    assert losses.entropy(policy).tolist() == pytest.approx(
+    assert algorithm.entropy(policy).tolist() == pytest.approx(
         [-sum(math.exp(p) * p for p in ps) for ps in policy.tolist()]
     )
-    assert losses.exact_kl(policy, reference).tolist() == pytest.approx(by_loop, abs=1e-5)
-    assert (policy.exp() * losses.sampled_kl(policy, reference)).sum(-1).tolist() == pytest.approx(by_loop, abs=1e-5)
+    assert algorithm.exact_kl(policy, reference).tolist() == pytest.approx(by_loop, abs=1e-5)
+    assert (policy.exp() * algorithm.sampled_kl(policy, reference)).sum(-1).tolist() == pytest.approx(by_loop, abs=1e-5)
 
 
 def test_the_budget_holds_only_a_rows_average():
     decided = torch.tensor([[[1.0, 0, 0]], [[0, 1.0, 0]], [[0, 0, 1.0]]]).clamp(min=1e-9).log()
     budgets = torch.tensor([[0.5, 0.5, 0], [0.5, 0.5, 0]])
-    on_budget, off_budget = losses.budget_penalty(decided, [2, 1], budgets).tolist()
+    on_budget, off_budget = budget_penalty(decided, [2, 1], budgets).tolist()
     assert on_budget == pytest.approx(0, abs=1e-6)
     assert off_budget > 1
 

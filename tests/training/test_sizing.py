@@ -11,13 +11,12 @@ import torch
 
 from gpro_data import GproError, TrainConfig
 from gpro_data.core.layout import Layout
-from gpro_data.models.backbone import Backbone
+from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.catalog import resolve_model
-from gpro_data.models.checkpoint_format import GPRShape
-from gpro_data.models.gpr import GPRModules
-from gpro_data.training.config import RECIPES, read_config
-from gpro_data.training.forecast import footprint
-from gpro_data.training.sizing import fit_to_curriculum, fit_to_device
+from gpro_data.models.checkpoint import GPRShape
+from gpro_data.models.gpr.modules import GPRModules
+from gpro_data.training.config import RECIPES, read_config, with_defaults_for
+from gpro_data.training.sizing import fit_to_device, footprint
 from support.tiny_models import full_size_qwen
 
 
@@ -61,12 +60,12 @@ def test_what_cannot_fit_is_refused_with_advice():
 
 
 def test_batches_grow_with_the_curriculum_and_given_settings_stand():
-    small, large = fit_to_curriculum(TrainConfig(), 200, 576), fit_to_curriculum(TrainConfig(), 30_000, 3584)
+    small, large = with_defaults_for(TrainConfig(), 200, 576), with_defaults_for(TrainConfig(), 30_000, 3584)
     assert (small.warm_start.batch_size, small.ppo.batch_size, small.warm_start.learning_rate) == (16, 8, 1e-3)
     assert (large.warm_start.batch_size, large.ppo.batch_size, large.warm_start.learning_rate) == (64, 128, 1.6e-4)
     assert (small.warm_start.epochs, large.warm_start.epochs) == (4, 2)
     for recipe in RECIPES:
-        ppo = fit_to_curriculum(read_config(recipe), 30_000, 3584).ppo
+        ppo = with_defaults_for(read_config(recipe), 30_000, 3584).ppo
         assert (ppo.batch_size, ppo.rollouts, ppo.epochs, ppo.learning_rate) == (512, 8, 10, 1e-5)
 
 

@@ -12,7 +12,7 @@ import torch
 from gpro_data import GproError
 from gpro_data.core.layout import Layout
 from gpro_data.training.plan import make_plan
-from gpro_data.training.ppo import PPO
+from gpro_data.training.ppo.algorithm import PPO
 from gpro_data.training.warm_start import WarmStart
 from support.training import QUICK, Killed, gradient_norms, train, weights
 

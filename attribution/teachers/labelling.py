@@ -1,0 +1,163 @@
+"""Putting failures to a teacher: what it will cost, whether the user agrees, and which way to ask."""
+
+import itertools
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from statistics import fmean
+
+from ...core.console import Progress, require_consent
+from ...core.errors import RowError, UsageError
+from ...core.locks import claim
+from ...core.settings import ImageFit
+from ...inference.engine import Engine
+from ...models.loader import ModelLoader
+from ...remote.endpoints import Endpoint, require_key
+from ...remote.prices import BATCH_DISCOUNT, dollars_text
+from ...remote.spending import Budget, total_spending
+from ...store.database import Store
+from ..failures import Failures
+from .job import Job
+from .teacher import Teacher
+
+log = logging.getLogger(__name__)
+
+_ROWS_SAMPLED = 200
+_OPEN_BATCHES = "SELECT teacher, teacher_key, host FROM batches WHERE outcome IS NULL"
+
+
+@dataclass(frozen=True)
+class Sending:
+    """How requests are sent and paid for."""
+
+    concurrency: int = 16
+    batch: bool = False
+    queue_tokens: int | None = None
+    max_cost: float | None = None
+    dry_run: bool = False
+    yes: bool = False
+
+    def __post_init__(self) -> None:
+        if self.concurrency < 1 or (self.max_cost is not None and not self.max_cost >= 0):
+            raise UsageError("--concurrency must be at least 1, and --max-cost cannot be negative.")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For the rows still to label. `dollars` is None for a model with no known price."""
+
+    model: str
+    host: str
+    rows: int
+    input_tokens: int
+    output_tokens: int
+    dollars: float | None
+    spent_before: float
+
+
+def label_failures(
+    store: Store,
+    teacher: Teacher,
+    run_id: str,
+    fit: ImageFit,
+    pending: Callable[[], Failures],
+    sending: Sending,
+    loader: ModelLoader | None,
+) -> Estimate:
+    """Label what `pending` lists, unless this is a dry run. Returns the estimate made beforehand."""
+    place = teacher.place
+    _check(store, teacher, sending)
+    if sending.dry_run:
+        _announce_alias(teacher)
+        return _estimate(store, teacher, fit, pending(), sending.batch)
+    with ExitStack() as stack:
+        stack.enter_context(claim(store.layout.root / f"labels-{teacher.key}.lock", f"Labelling by {teacher.name}"))
+        if sending.max_cost is not None:
+            stack.enter_context(claim(store.layout.root / "budget.lock", "Another job under --max-cost"))
+        estimate = _estimate(store, teacher, fit, pending(), sending.batch)
+        to_collect = _check_open_batches(store, teacher, sending.batch)
+        if not estimate.rows and not to_collect:
+            return estimate
+        if isinstance(place, Endpoint):
+            require_key(place)
+            _announce_alias(teacher)
+            if estimate.rows and not sending.yes and (teacher.price or not place.is_on_this_machine):
+                require_consent(_question(estimate, sending))
+
+        stack.enter_context(store.draining())
+        progress = stack.enter_context(Progress("Labelling", None if to_collect else estimate.rows))
+        job = Job(store, teacher, run_id, fit, pending, Budget(store, teacher.model, sending.max_cost), progress)
+        # Imported here, as each brings a library that is slow to import.
+        if not isinstance(place, Endpoint):
+            from .local import label_locally
+
+            label_locally(job, Engine(place, loader=loader))
+        elif sending.batch:
+            from .batch_api import label_in_batches
+
+            label_in_batches(job, place, sending.queue_tokens)
+        else:
+            from .online import label_online
+
+            label_online(job, place, sending.concurrency)
+    return estimate
+
+
+def _announce_alias(teacher: Teacher) -> None:
+    if teacher.model != teacher.name:
+        log.info("Using %s: on OpenAI's endpoint, %s stands for that vision model.", teacher.model, teacher.name)
+
+
+def _check(store: Store, teacher: Teacher, sending: Sending) -> None:
+    place = teacher.place
+    if sending.batch and not (isinstance(place, Endpoint) and len(place.urls) == 1):
+        raise UsageError("--batch needs a teacher at one address that has OpenAI's Batch API.")
+    if sending.max_cost is not None and teacher.price is None and isinstance(place, Endpoint):
+        raise UsageError(
+            f"--max-cost needs the price of {teacher.model}. Add it to {store.layout.teachers_file} as "
+            f'[models."{teacher.model}"] with input and output in dollars a million tokens.'
+        )
+
+
+def _check_open_batches(store: Store, teacher: Teacher, batch: bool) -> bool:
+    """Whether this run has earlier batches to collect."""
+    host = teacher.place.hosts if isinstance(teacher.place, Endpoint) else None
+    rows = store.rows(_OPEN_BATCHES)
+    others = [row for row in rows if not (batch and (row["teacher_key"], row["host"]) == (teacher.key, host))]
+    if others:
+        log.warning(
+            "%d batches of %s at %s are still open. Collect them by running their --batch command again.",
+            len(others),
+            others[0]["teacher"],
+            others[0]["host"],
+        )
+    return len(rows) > len(others)
+
+
+def _estimate(store: Store, teacher: Teacher, fit: ImageFit, failures: Failures, batch: bool) -> Estimate:
+    """From the first rows, which are a random sample, and from how long this teacher's replies have been."""
+    sizes = []
+    for failure in itertools.islice(failures.rows, _ROWS_SAMPLED):
+        with suppress(RowError):
+            sizes.append(teacher.size(failure, fit).likely)
+    seen = store.rows("SELECT avg(output_tokens) AS mean FROM labels WHERE teacher_key = ?", [teacher.key])[0]["mean"]
+    input_tokens = round(failures.total * fmean(sizes or [0]))
+    output_tokens = round(failures.total * (seen or min(teacher.rates.typical_output_tokens, teacher.reply_tokens)))
+    dollars = teacher.rates.dollars(input_tokens, output_tokens) * (BATCH_DISCOUNT if batch else 1)
+    is_remote = isinstance(teacher.place, Endpoint)
+    return Estimate(
+        model=teacher.model,
+        host=teacher.place.hosts if isinstance(teacher.place, Endpoint) else "this machine",
+        rows=failures.total,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        dollars=None if teacher.price is None and is_remote else dollars,
+        spent_before=total_spending(store),
+    )
+
+
+def _question(estimate: Estimate, sending: Sending) -> str:
+    cost = "at a price not known here" if estimate.dollars is None else f"for about {dollars_text(estimate.dollars)}"
+    cap = "" if sending.max_cost is None else f" (stopping at {dollars_text(sending.max_cost)} in all)"
+    return f"Send {estimate.rows:,} failures and their images to {estimate.model} at {estimate.host}, {cost}{cap}?"

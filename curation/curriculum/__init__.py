@@ -1,0 +1,1 @@
+"""Building a curriculum from what was mined and labelled."""

@@ -1,0 +1,1 @@
+"""Reading data into the workspace."""

@@ -1,0 +1,57 @@
+"""What ingesting needs from any source of rows, and the source that is one file of the user's."""
+
+import re
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...core.errors import RowError
+from ..images.files import Storage, Stretch
+from .fields import Columns
+from .files import read_own_file
+from .rows import Positioned
+
+MISSING = "missing"
+
+
+def file_stamp(path: Path) -> str:
+    """Changes whenever the file does. A copy can keep the time of modification, but not the time of change."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return MISSING
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}" if stat.S_ISREG(status.st_mode) else MISSING
+
+
+class Source(ABC):
+    """`label` says what in `folder` is read. `watched` gathers the stamp of each file consulted, found or not."""
+
+    def __init__(self, folder: Path, label: str) -> None:
+        self.folder, self.label = folder, label
+        self.watched: dict[str, str] = {}
+
+    @abstractmethod
+    def rows(self) -> Iterator[Positioned]: ...
+
+    def locate(self, name: str) -> Stretch:
+        """Where the image that a row names is. By default, a file relative to the folder."""
+        if (stamp := self.watch(name)) == MISSING:
+            windows_path = re.match(r"[A-Za-z]:/", name)
+            raise RowError("missing image", f"{name}; write it relative to the data file" if windows_path else name)
+        return Stretch(Storage.PLAIN, name, 0, int(stamp.partition(":")[0]))
+
+    def watch(self, path: str) -> str:
+        if path not in self.watched:
+            self.watched[path] = file_stamp(self.folder / path)
+        return self.watched[path]
+
+
+class OwnFile(Source):
+    def __init__(self, path: Path, columns: Columns) -> None:
+        super().__init__(path.parent, path.name)
+        self._path, self._columns = path, columns
+
+    def rows(self) -> Iterator[Positioned]:
+        self.watch(self._path.name)
+        return read_own_file(self._path, self._columns)

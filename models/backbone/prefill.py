@@ -1,0 +1,232 @@
+"""Reading prompts: each image is encoded once, and each prompt prefilled once.
+
+Prompt tokens take the fast path, so what is computed here holds for a base model and for every GPR model on
+top of it, for as long as the base is frozen. The vision tower always is.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import torch
+from cachetools import LRUCache
+from PIL import Image
+from torch import Tensor
+
+from ...core.errors import RowError
+from ...core.hashing import content_key
+from ...core.records import Message, Picture
+from ...core.settings import AskSettings, ImageFit
+from ...data.images.pixels import prepare_image
+from .attention import Packing
+from .families import ImageFeatures
+from .kv_cache import PrefixCache, Segments
+from .model import Backbone
+from .tokenizer import ChatTokenizer, PromptTokens
+
+PREFILL_TOKENS = 4096
+
+T = TypeVar("T")
+Prepare = Callable[[Picture, ImageFit], Image.Image]
+
+
+@dataclass(frozen=True)
+class Context:
+    """A prompt, read up to its last token. That token predicts the first of the response, so it is routed."""
+
+    prompt: PromptTokens
+    segments: tuple[Tensor, ...]  # Empty if it was read without its keys and values.
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids)
+
+    @property
+    def last_token(self) -> int:
+        return self.prompt.ids[-1]
+
+    @property
+    def last_position(self) -> int:
+        return int(self.prompt.positions[0, -1])
+
+    @property
+    def images(self) -> tuple[Tensor, ...]:
+        """Each [tokens, hidden]."""
+        return tuple(image.tokens for _, image in self.prompt.images)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Tokens `start` to `end` of a prompt. `key` covers them and all before; `parent` is the span before."""
+
+    key: str
+    parent: str | None
+    prompt: PromptTokens
+    start: int
+    end: int
+
+
+def typical_prompt_tokens(fit: ImageFit) -> int:
+    """One image at the pixel budget, and some text."""
+    return 256 + fit.max_pixels // max(fit.multiple, 28) ** 2
+
+
+def within_token_budget(items: Iterable[T], length: Callable[[T], int], budget: int) -> Iterator[list[T]]:
+    """Batches of similar length whose padded size fits the budget (or of one item that does not)."""
+    batch: list[T] = []
+    for item in sorted(items, key=length):
+        if batch and (len(batch) + 1) * length(item) > budget:
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def _segment_cache(size: int) -> LRUCache[str, Tensor]:
+    return LRUCache(size, getsizeof=lambda segment: segment.nbytes)
+
+
+class PromptReader:
+    """Turns messages into contexts, keeping at most `cache_bytes` of recent features, keys and values."""
+
+    def __init__(self, backbone: Backbone, cache_bytes: int) -> None:
+        self.backbone = backbone
+        self.tokenizer = ChatTokenizer(backbone)
+        # Two caches, so that bulky keys and values never push out features, which cost more to remake.
+        self._features: LRUCache[tuple[str, ImageFit], ImageFeatures] = LRUCache(
+            cache_bytes // 4, getsizeof=lambda features: features.nbytes
+        )
+        self._segments = _segment_cache(cache_bytes * 3 // 4)
+        self._prefill_tokens = PREFILL_TOKENS
+
+    def fork(self, backbone: Backbone, *, cache_bytes: int | None = None, batched: bool = True) -> Self:
+        """A reader that shares this one's image features, and keeps keys and values of its own.
+
+        Unbatched, a prompt's rounding errors do not depend on what else was read with it, or was still cached.
+        """
+        other = copy.copy(self)
+        other.backbone, other._prefill_tokens = backbone, PREFILL_TOKENS if batched else 0
+        other._segments = _segment_cache(int(self._segments.maxsize) if cache_bytes is None else cache_bytes)
+        return other
+
+    def emptied(self) -> "PromptReader":
+        """Another reader, with as much room and nothing in it."""
+        return PromptReader(self.backbone, 4 * self.feature_cache_bytes)
+
+    def forget_prompts(self) -> None:
+        self._segments.clear()
+
+    @property
+    def feature_cache_bytes(self) -> int:
+        return int(self._features.maxsize)
+
+    @property
+    def cached_bytes(self) -> int:
+        return int(self._features.currsize + self._segments.currsize)
+
+    def lacks(self, picture: Picture, fit: ImageFit) -> bool:
+        """Whether reading this picture would mean encoding it."""
+        return (picture.digest, fit) not in self._features
+
+    @torch.no_grad()
+    def read(
+        self,
+        messages: Sequence[Message],
+        settings: AskSettings,
+        prepare: Prepare = prepare_image,
+        *,
+        prefill: bool = True,
+    ) -> list[Context | RowError]:
+        """One context a message, or why that message cannot be asked. `prepare` may have images ready."""
+        features: dict[str, ImageFeatures] = {}
+        prompts = [self._tokenize(message, settings, prepare, features) for message in messages]
+        spans = [
+            [] if isinstance(prompt, RowError) or not prefill else _spans(prompt, message, settings.image_fit)
+            for prompt, message in zip(prompts, messages, strict=True)
+        ]
+        segments = self._prefill({span.key: span for row in spans for span in row})
+        return [
+            prompt if isinstance(prompt, RowError) else Context(prompt, tuple(segments[span.key] for span in row))
+            for prompt, row in zip(prompts, spans, strict=True)
+        ]
+
+    def _tokenize(
+        self, message: Message, settings: AskSettings, prepare: Prepare, features: dict[str, ImageFeatures]
+    ) -> PromptTokens | RowError:
+        for picture in message.all_pictures:
+            key = (picture.digest, settings.image_fit)
+            if (image := features.get(picture.digest) or self._features.get(key)) is None:
+                try:
+                    image = self.backbone.family.encode(prepare(picture, settings.image_fit))
+                except RowError as error:
+                    return error
+                if image.nbytes <= self._features.maxsize:
+                    self._features[key] = image
+            features[picture.digest] = image
+        prompt = self.tokenizer.prompt(message, features)
+        room = self.backbone.context_length - settings.max_new_tokens
+        if len(prompt.ids) > room:
+            return RowError("prompt too long", f"{len(prompt.ids):,} tokens, where {max(room, 0):,} fit")
+        return prompt
+
+    def _prefill(self, spans: dict[str, _Span]) -> dict[str, Tensor]:
+        segments = {key: self._segments[key] for key in spans if key in self._segments}
+        for has_parent in (False, True):
+            missing = [s for s in spans.values() if s.key not in segments and bool(s.parent) == has_parent]
+            for batch in within_token_budget(missing, lambda span: span.end, self._prefill_tokens):
+                prefixes = [[segments[span.parent]] if span.parent else [] for span in batch]
+                for span, segment in zip(batch, self._keys_and_values(batch, prefixes), strict=True):
+                    segments[span.key] = segment
+                    if segment.nbytes <= self._segments.maxsize:
+                        self._segments[span.key] = segment
+        return segments
+
+    def _keys_and_values(self, spans: Sequence[_Span], prefixes: Sequence[Segments]) -> list[Tensor]:
+        backbone, made = self.backbone, []
+        packing = Packing([span.end - span.start for span in spans], backbone.device)
+        cache = PrefixCache(backbone.cache_shape, packing, prefixes, torch.arange(len(spans), device=backbone.device))
+
+        def attention(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+            made.append(torch.stack([keys, values]))
+            return cache(layer, queries, keys, values, scale)
+
+        embeddings, positions, deep = embed_prompts(backbone, [(span.prompt, span.start, span.end) for span in spans])
+        backbone.run_layers(embeddings, positions, attention, None, deep)
+        rows = torch.stack(made).transpose(2, 3).split(packing.lengths, 3)
+        return [row.clone(memory_format=torch.contiguous_format) for row in rows]  # Each with memory of its own.
+
+
+def embed_prompts(
+    backbone: Backbone, stretches: Sequence[tuple[PromptTokens, int, int]]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The packed embeddings, positions and deep features of prompts, each from a start to an end.
+
+    A stretch holds all of its prompt's images if it starts at 0, and none otherwise.
+    """
+    ids = [token for prompt, start, end in stretches for token in prompt.ids[start:end]]
+    embeddings = backbone.embed(torch.tensor(ids, device=backbone.device))
+    levels: list[Tensor] = []
+    offset = 0
+    for prompt, start, end in stretches:
+        for first, image in prompt.images if start == 0 else ():
+            place = slice(offset + first, offset + first + len(image.tokens))
+            embeddings[place] = image.tokens
+            levels = levels or [torch.zeros_like(embeddings) for _ in image.deep]
+            for level, features in zip(levels, image.deep, strict=True):
+                level[place] = features
+        offset += end - start
+    positions = torch.cat([prompt.positions[:, start:end] for prompt, start, end in stretches], -1)
+    return embeddings, positions.to(backbone.device), levels
+
+
+def _spans(prompt: PromptTokens, message: Message, fit: ImageFit) -> list[_Span]:
+    """Cut after the last image: questions about the same image then share the costly first span."""
+    pictures = [fit.model_dump(), *(picture.digest for picture in message.all_pictures)]
+    spans: list[_Span] = []
+    for start, end in [(0, prompt.images_end), (prompt.images_end, len(prompt.ids) - 1)]:
+        if end > start:
+            parent = spans[0].key if spans else None
+            spans.append(_Span(content_key(pictures, prompt.ids[:end]), parent, prompt, start, end))
+    return spans

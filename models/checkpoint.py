@@ -1,0 +1,68 @@
+"""What a checkpoint folder holds, and where its base model is. Free of torch, so that recognising one is quick."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from ..core.settings import AskSettings, StrictModel, read_description
+
+FORMAT_VERSION = 1
+# Not config.json and model.safetensors: a stock loader must fail here, not quietly load the base alone.
+DESCRIPTION_FILE = "gpro.json"
+WEIGHTS_FILE = "gpr.safetensors"
+DECODER_FILE = "decoder.safetensors"
+HEAD_SIZE = 16
+
+SlowPath = Literal["perception", "reasoning"]
+Tune = Literal["gpr", "lora", "full"]
+
+
+class GPRShape(StrictModel):
+    hidden_size: int = Field(gt=0)
+    layers: tuple[int, ...] = Field(min_length=1)
+    path_width: int = Field(gt=0, multiple_of=HEAD_SIZE)
+    controller_width: int = Field(gt=0, multiple_of=HEAD_SIZE)
+    window: int = Field(default=32, gt=1)
+    paths: tuple[SlowPath, ...] = ("perception", "reasoning")
+
+    @classmethod
+    def for_decoder(cls, hidden_size: int, layer_count: int) -> Self:
+        """Alternate layers, with widths that grow with the model, as far as lets 7B train on a 24 GB card."""
+        return cls(
+            hidden_size=hidden_size,
+            layers=tuple(range(1, layer_count, 2)),
+            path_width=min(256, 64 * max(1, hidden_size // 512)),
+            controller_width=32 * max(1, hidden_size // 1024),
+        )
+
+
+class TrainOutcome(StrictModel):
+    """How training went. `ppo_step` is the step whose weights were kept; 0 is the warm start."""
+
+    ppo_step: int | None = None
+    validation: dict[str, float] = {}  # Of the kept weights.
+    stopped_early: str | None = None
+
+
+class CheckpointDescription(StrictModel):
+    format_version: int = FORMAT_VERSION
+    base_model: str
+    base_identity: str
+    shape: GPRShape
+    tune: Tune = "gpr"
+    lora_rank: int | None = Field(default=None, gt=0)
+    sample_routes: bool
+    ask: AskSettings
+    curriculum_id: str
+    train_config: dict[str, Any]
+    outcome: TrainOutcome = TrainOutcome()
+
+
+def read_checkpoint_description(folder: Path) -> CheckpointDescription:
+    return read_description(folder / DESCRIPTION_FILE, CheckpointDescription, FORMAT_VERSION)
+
+
+def public_name(location: str) -> str:
+    """A hub id as it is, and a folder by its name alone."""
+    return Path(location).name if Path(location).is_absolute() else location

@@ -1,0 +1,1 @@
+"""The Gated Perception-Reasoning modules."""

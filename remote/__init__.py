@@ -1,0 +1,1 @@
+"""Talking to OpenAI-compatible APIs, and paying for them."""

@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts, their rewards and advantages, and the PPO update."""
