@@ -102,7 +102,7 @@ def main():
         return result
 
     with mock.patch.multiple(
-        curriculum, select_rows=lambda *given: note(select_rows(*given)), write_curriculum=lambda *_: note()
+        build, select_rows=lambda *given: note(select_rows(*given)), write_curriculum=lambda *_: note()
     ):
         gpro_data.build_curriculum(size.curriculum_rows, workspace=workspace)
     selected, graded = moments

@@ -193,7 +193,7 @@ def attribute(mined, size, batch):
     )
     assert labels + problems == rows and problems < rows / 5 and not fake.violations
     assert recorded >= fake.dollars - 1e-6 and not (batch and list(fake.endings))
-    assert fake.junk <= (rows if batch and rows <= batches.ROWS_WITHOUT_TRIAL else 2 * (20 + size.concurrency))
+    assert fake.junk <= (rows if batch and rows <= batch_api.ROWS_WITHOUT_TRIAL else 2 * (20 + size.concurrency))
     assert repeated <= lost + (0 if batch else (size.labelling_kills + stops) * size.concurrency)
 
 

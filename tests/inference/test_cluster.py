@@ -14,7 +14,7 @@ ALL_ATTEMPTS = "SELECT sample_id, rollout, response FROM attempts ORDER BY ALL"
 SCRIPT = """
 import logging, sys
 import gpro_data
-from gpro_data.inference import cluster
+from gpro_data.inference import ray_cluster as cluster
 
 logging.basicConfig()
 logging.getLogger("gpro_data").setLevel("INFO")

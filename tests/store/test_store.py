@@ -78,7 +78,7 @@ def test_a_spool_file_moved_in_twice_does_no_harm(store):
 
 
 def test_a_claim_refuses_a_second_job_and_dies_with_its_holder(tmp_path):
-    script = "from gpro_data.core.claims import lease; l = lease(sys.argv[1]); l.acquire()"
+    script = "from gpro_data.core.locks import lease; l = lease(sys.argv[1]); l.acquire()"
     with holder(script, tmp_path / "job.lock") as process:
         with (
             pytest.raises(gpro_data.GproError, match=f"process {process.pid}"),
