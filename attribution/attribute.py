@@ -1,24 +1,21 @@
 """`attribute`: label the cause of each failure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from ..core.errors import UsageError
-from ..core.layout import Layout, PathLike, as_strings
+from ..core.layout import Layout, PathLike
 from ..inference.runner import regrade
-from ..inference.servers import check_student
-from ..inference.tasks import Backend
-from ..models.catalog import resolve_served_model
 from ..models.loader import ModelLoader
 from ..remote.spending import total_spending
 from ..store.database import Store
-from ..store.runs import Run, mined_run, now
+from ..store.runs import mined_run, now
 from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
 from .failures import DEFAULT_LIMIT, PROBE, pending_failures, probeable_failures
 from .probes import label_by_probes, student_starter, verify_labels
-from .teachers.labelling import Estimate, Sending, label_failures
+from .teachers.labelling import Estimate, RequestOptions, label_failures
 from .teachers.recognition import recognise_teacher
 from .teachers.teacher import choose_teacher
 
@@ -67,24 +64,24 @@ def attribute(
         raise UsageError("--limit must be at least 1.")
     if teacher == PROBE and (batch or verify or prompt):
         raise UsageError("--batch, --verify and --prompt are for a teacher model. Leave them out with --teacher probe.")
-    sending = Sending(concurrency, batch, queue_tokens, max_cost, dry_run, yes)
+    options = RequestOptions(concurrency, batch, queue_tokens, max_cost, dry_run, yes)
     store = Store(Layout.at(workspace))
     run = mined_run(store, model)
     regrade(store)
 
     key, estimate = PROBE, None
     if teacher != PROBE:
-        chosen = recognise_teacher(store, choose_teacher(teacher, store.layout, servers, prompt, reply_tokens), sending)
+        chosen = recognise_teacher(store, choose_teacher(teacher, store.layout, servers, prompt, reply_tokens), options)
         key = chosen.key
         pending = partial(pending_failures, store, run.run_id, limit, key, now() if retry_problems else None)
-        estimate = label_failures(store, chosen, run.run_id, run.ask.image_fit, pending, sending, loader)
+        estimate = label_failures(store, chosen, run.run_id, run.ask.image_fit, pending, options, loader)
         if verify and not dry_run:
-            verify_labels(store, run, key, _checked_student(store, run, (), loader))
+            verify_labels(store, run, key, student_starter(store, run, (), loader))
     elif dry_run:
         rows = probeable_failures(store, run.run_id, limit).total
         estimate = Estimate(PROBE, "this machine", rows, 0, 0, 0.0, total_spending(store))
     elif summarise_run(store, run.run_id).failed:
-        label_by_probes(store, run, limit, _checked_student(store, run, servers, loader))
+        label_by_probes(store, run, limit, student_starter(store, run, servers, loader))
 
     def counts(column: str, view: str) -> dict[str, int]:
         query = f"SELECT {column}, count(*) AS n FROM {view} WHERE run_id = ? AND teacher_key = ? GROUP BY 1 ORDER BY 1"
@@ -99,17 +96,3 @@ def attribute(
         workspace_spending=total_spending(store),
         estimate=estimate,
     )
-
-
-def _checked_student(
-    store: Store, run: Run, servers: Sequence[str], loader: ModelLoader | None
-) -> Callable[[], Backend]:
-    """A probe says nothing about a failure if another model answers it."""
-
-    def start() -> Backend:
-        backend = student_starter(store, run, servers, loader)()
-        if run.servers:
-            check_student(store, run, resolve_served_model(run.model)[0], as_strings(servers) or run.servers)
-        return backend
-
-    return start

@@ -11,7 +11,7 @@ from ..store.database import Store
 from .agreement import Confusion, wilson_interval
 from .failures import AUDIT_FIT, AUDIT_RUN, Failures
 from .planted import planted_failures
-from .teachers.labelling import Estimate, Sending, label_failures
+from .teachers.labelling import Estimate, RequestOptions, label_failures
 from .teachers.recognition import recognise_teacher
 from .teachers.teacher import choose_teacher
 
@@ -54,10 +54,10 @@ def audit_teacher(
     """The teacher is asked exactly as `attribute` would ask it. A reply with no label counts as a miss."""
     if cases < 2:
         raise UsageError("--cases must be at least 2.")
-    sending = Sending(concurrency, max_cost=max_cost, dry_run=dry_run, yes=yes)
+    options = RequestOptions(concurrency, max_cost=max_cost, dry_run=dry_run, yes=yes)
     layout = Layout.at(workspace)
     chosen, store = choose_teacher(teacher, layout, servers, prompt, reply_tokens), Store(layout, create=True)
-    chosen = recognise_teacher(store, chosen, sending)
+    chosen = recognise_teacher(store, chosen, options)
     planted = {failure.question.sample_id: (cause, failure) for cause, failure in planted_failures(cases)}
 
     def outcomes() -> dict[str, str]:
@@ -69,7 +69,7 @@ def audit_teacher(
         left = [failure for sample_id, (_, failure) in planted.items() if sample_id not in done]
         return Failures(len(left), iter(left))
 
-    estimate = label_failures(store, chosen, AUDIT_RUN, AUDIT_FIT, pending, sending, loader)
+    estimate = label_failures(store, chosen, AUDIT_RUN, AUDIT_FIT, pending, options, loader)
     pairs = Counter((str(planted[sample_id][0]), said) for sample_id, said in outcomes().items())
     confusion: Confusion = {}
     for (cause, said), count in sorted(pairs.items()):

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ..core.errors import GproError
+from ..core.layout import as_strings
 from ..core.records import Cause, Fact, Question
 from ..grading import Outcome, grader_version, why_uncheckable
-from ..inference.engine import choose_engine
+from ..inference.engine import EngineOptions, choose_engine
 from ..inference.runner import answer_once
+from ..inference.servers import check_student
 from ..inference.tasks import GREEDY, Attempt, Backend, Deliver, Task
 from ..models.loader import ModelLoader
 from ..prompts.templates import builtin_template, render
@@ -88,9 +90,11 @@ def student_starter(
 
     def start() -> Backend:
         served_at = (servers or run.servers) if run.servers else ()
-        engine = choose_engine(run.model, store.layout, servers=served_at, loader=loader)
+        engine = choose_engine(run.model, store.layout, EngineOptions(served_at, loader=loader))
         if engine.spec.identity != run.identity:
             raise GproError(f"{run.location} has changed since it was mined. Mine it again before probing.")
+        if served_at:  # A probe says nothing about a failure if another model answers it.
+            check_student(store, run, engine.spec, as_strings(served_at))
         return engine.start()
 
     return start

@@ -6,9 +6,7 @@ from typing import Annotated
 import typer
 
 from . import label_commands, mining_commands, model_commands, training_commands, workspace_commands
-from .options import (
-    Workspace,
-)
+from .options import Workspace
 
 app = typer.Typer(
     help="Mine a vision-language model's failures, label their cause, and train GPR modules on them.\n\n"
@@ -46,8 +44,10 @@ def demo(
     workspace: Annotated[
         Path | None, typer.Option("--workspace", "-w", help="Default: $GPRO_WORKSPACE, or ./gpro-demo.")
     ] = None,
-    model: Annotated[str, typer.Option(help="The student.")] = "smolvlm-256m",
-    charts: Annotated[int, typer.Option(min=4, help="Charts to train on; a third as many test it.")] = 120,
+    model: Annotated[str, typer.Option(help="The model to mine and train.")] = "smolvlm-256m",
+    charts: Annotated[
+        int, typer.Option(min=4, help="How many charts to train on. A third as many are used for testing.")
+    ] = 120,
 ) -> None:
     """Run the whole loop on generated charts. Needs no key and no GPU."""
     from .demo import run_demo

@@ -24,21 +24,33 @@ app = typer.Typer()
 
 @app.command()
 def attribute(
-    teacher: Annotated[str, typer.Option(help="A hosted, served or local model, or `probe` to experiment.")],
+    teacher: Annotated[
+        str, typer.Option(help="A hosted, served or local model. `probe` tests the student itself instead.")
+    ],
     server: Servers = None,
     model: MinedModel = None,
     limit: Annotated[
-        int, typer.Option(parser=parse_count, metavar="COUNT", help="Label a fair sample of so many failures.")
+        int, typer.Option(parser=parse_count, metavar="COUNT", help="Label only this many failures, chosen at random.")
     ] = 50_000,
     label_all: Annotated[bool, typer.Option("--all", help="Label every failure.")] = False,
     dry_run: DryRun = False,
     max_cost: MaxCost = None,
     yes: Yes = False,
-    batch: Annotated[bool, typer.Option("--batch", help="Use the Batch API: half price, up to a day.")] = False,
+    batch: Annotated[
+        bool, typer.Option("--batch", help="Use the Batch API: it costs half, and can take a day.")
+    ] = False,
     queue_tokens: Annotated[
-        int | None, typer.Option(parser=parse_count, metavar="COUNT", help="The account's enqueued-token limit.")
+        int | None,
+        typer.Option(
+            parser=parse_count,
+            metavar="COUNT",
+            help="The most input tokens that your account may have in open batches.",
+        ),
     ] = None,
-    verify: Annotated[bool, typer.Option("--verify", help="Then probe the student with the teacher's facts.")] = False,
+    verify: Annotated[
+        bool,
+        typer.Option("--verify", help="Check the labels by asking the student about the facts that the teacher read."),
+    ] = False,
     retry_problems: Annotated[
         bool, typer.Option("--retry-problems", help="Ask again where a reply gave no label.")
     ] = False,
@@ -78,7 +90,7 @@ def attribute(
 def audit_teacher(
     teacher: Annotated[str, typer.Option(help="A hosted, served or local model.")],
     server: Servers = None,
-    cases: Annotated[int, typer.Option("--cases", "--limit", min=2, help="How many planted failures.")] = 100,
+    cases: Annotated[int, typer.Option("--cases", "--limit", min=2, help="How many failures to generate.")] = 100,
     dry_run: DryRun = False,
     max_cost: MaxCost = None,
     yes: Yes = False,
@@ -115,10 +127,10 @@ def audit_teacher(
 @app.command()
 def review(
     model: MinedModel = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. Default: any free one.")] = 0,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. Default: any free one.")] = 0,
     workspace: Workspace = None,
 ) -> None:
-    """Inspect labels and overrule them, in a page on this machine."""
+    """View and correct labels, in a page on this machine."""
     from ..reporting.review import review_server
 
     with review_server(model=model, port=port, workspace=workspace) as server, suppress(KeyboardInterrupt):

@@ -44,8 +44,10 @@ def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
     if result.problems:
         print(f"No label for {counted(result.problems)} (see the view `label_problems`; --retry-problems asks again).")
     if result.remaining:
-        why = "They lack facts and a description, or lie past" if result.estimate is None else "--all lifts"
-        print(f"{result.remaining:,} of {result.run.failed:,} failures remain unlabelled. {why} the limit.")
+        advice = "Add --all to label them."
+        if result.estimate is None:
+            advice = "They have no facts or description to probe with, or are beyond --limit."
+        print(f"{result.remaining:,} of {result.run.failed:,} failures remain unlabelled. {advice}")
     if result.workspace_spending:
         print(f"This workspace has spent {dollars_text(result.workspace_spending)}.")
     if usable := diagnosed(result.run.causes):

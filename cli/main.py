@@ -50,7 +50,7 @@ def run(arguments: Sequence[str]) -> int:
         if error.errno is None:
             raise
         where = f"{error.filename}: " if error.filename else ""
-        return _fail(f"Error: {where}{error.strerror}. Put that right and run the command again.", FAILED)
+        return _fail(f"Error: {where}{error.strerror}. Fix that and run the command again.", FAILED)
     finally:
         logger.removeHandler(handler)
 

@@ -87,17 +87,21 @@ def mine(
     decontaminate: Decontaminate = None,
     limit: Annotated[
         int | None,
-        typer.Option(parser=parse_count, metavar="COUNT", help="Mine a fair sample of so many rows."),
+        typer.Option(parser=parse_count, metavar="COUNT", help="Mine only this many rows, chosen at random."),
     ] = None,
-    rollouts: Annotated[int, typer.Option(min=0, help="Sampled attempts on each failure, for its pass rate.")] = 4,
+    rollouts: Annotated[
+        int, typer.Option(min=0, help="How many more answers to sample for each failure, to measure its pass rate.")
+    ] = 4,
     held_out: Annotated[
         bool, typer.Option("--held-out", help="Mine the held-out rows instead, to label their failures for the report.")
     ] = False,
     prompt: StudentPrompt = None,
     max_new_tokens: MaxNewTokens = None,
     max_pixels: MaxPixels = None,
-    temperature: Annotated[float | None, typer.Option(help="For the sampled attempts. Default: 1.")] = None,
-    seed: Annotated[int | None, typer.Option(help="For the sampled attempts. Default: 0.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="The temperature of the sampled answers. Default: 1.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="The seed of the sampled answers. Default: 0.")] = None,
     server: Servers = None,
     concurrency: ServerConcurrency = None,
     ray: Ray = None,

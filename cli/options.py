@@ -38,12 +38,12 @@ Data = Annotated[
     typer.Option(
         metavar="SOURCE",
         help="A JSONL, JSON, Parquet, CSV, TSV or xlsx file; a hub id; virl39k, mathv360k or mulberry; or "
-        "NAME=PATH. Repeatable. Default: what was ingested, or else those three.",
+        "NAME=PATH. Repeatable. Default: the workspace's sources, or those three if it has none.",
     ),
 ]
 Column = Annotated[
     list[str] | None,
-    typer.Option(metavar="FIELD=COLUMN", help="Read a field from a column of another name. Repeatable."),
+    typer.Option(metavar="FIELD=COLUMN", help="Read a field from a column that has another name. Repeatable."),
 ]
 Holdout = Annotated[
     float | None, typer.Option(metavar="SHARE", help="Reserve this share of rows for testing, such as 0.1.")
@@ -56,7 +56,7 @@ Decontaminate = Annotated[
         "Default: all for the published sources, none for your own.",
     ),
 ]
-MinedModel = Annotated[str | None, typer.Option("--model", help="Which mined model. Default: the latest.")]
+MinedModel = Annotated[str | None, typer.Option("--model", help="The mined model to use. Default: the one mined last.")]
 Servers = Annotated[
     list[str] | None,
     typer.Option("--server", metavar="URL", help="An OpenAI-compatible server to use. Repeatable."),
@@ -65,19 +65,31 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TeacherPrompt = Annotated[
     str | None, typer.Option(help="full, simple or a template file. Default: full, or simple for SmolVLM.")
 ]
-ReplyTokens = Annotated[int | None, typer.Option(min=1, help="The cap on a teacher's reply. Default: 4096.")]
-Concurrency = Annotated[int, typer.Option(min=1, help="Requests in flight.")]
+ReplyTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a teacher's reply. Default: 4096.")]
+Concurrency = Annotated[int, typer.Option(min=1, help="How many requests to send at once.")]
 MaxCost = Annotated[
-    float | None, typer.Option(min=0, metavar="DOLLARS", help="Never let the workspace's total spending pass this.")
+    float | None,
+    typer.Option(min=0, metavar="DOLLARS", help="Stop before the workspace's total spending goes above this."),
 ]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Print rows, tokens and dollars; send nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the estimated rows, tokens and cost, and send nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before sending or spending.")]
 StudentPrompt = Annotated[
-    str | None, typer.Option(help="think, plain, brief, a template file, or an instruction. Default: by model.")
+    str | None,
+    typer.Option(help="think, plain, brief, a template file, or an instruction. The default depends on the model."),
 ]
-MaxNewTokens = Annotated[int | None, typer.Option(min=1, help="The token cap. Default: by model.")]
-MaxPixels = Annotated[int | None, typer.Option(help="The pixel budget of an image. Default: by model.")]
-ServerConcurrency = Annotated[int | None, typer.Option(min=1, help="Requests in flight. Default: 64 a server.")]
+MaxNewTokens = Annotated[
+    int | None, typer.Option(min=1, help="The most tokens in a response. The default depends on the model.")
+]
+MaxPixels = Annotated[
+    int | None, typer.Option(help="Larger images are shrunk to this many pixels. The default depends on the model.")
+]
+ServerConcurrency = Annotated[
+    int | None, typer.Option(min=1, help="How many requests to send at once. Default: 64 per server.")
+]
 Ray = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Use every GPU of a Ray cluster, or of this machine: `local`.")
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Use every GPU of the Ray cluster at this address. Give `local` for this machine's GPUs.",
+    ),
 ]

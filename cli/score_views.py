@@ -41,7 +41,7 @@ def show_evaluations(results: Sequence["Evaluation"]) -> None:
     for result in results:
         print(f"{as_text(result.title).plain}, {result.model.questions:,} questions:\n")
         print_table(
-            ["Model", "Acc.", "Len.", "Fast / perception / reasoning", "Seconds an answer"],
+            ["Model", "Acc.", "Len.", "Fast / perception / reasoning", "Seconds per answer"],
             (
                 [
                     _name(role, s),
@@ -83,7 +83,7 @@ def _remarks(result: "Evaluation") -> list[str]:
                 f"{change.fixed} fixed, {change.broken} broken."
             )
     if result.seen:
-        remarks.append("These rows or their images were trained or validated on, so this is no measure of unseen ones.")
+        remarks.append("These rows or their images were trained or validated on, so the score may be too high.")
     if score.route_shares and score.route_shares[Route.FAST] == 1:
         remarks.append("Every token took the fast path, so the GPR modules changed nothing.")
     if score.accuracy is None:

@@ -5,11 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import (
-    AsJson,
-    MinedModel,
-    Workspace,
-)
+from .options import AsJson, MinedModel, Workspace
 
 app = typer.Typer()
 
@@ -38,7 +34,9 @@ def status(as_json: AsJson = False, workspace: Workspace = None) -> None:
 
 @app.command()
 def sql(
-    query: Annotated[str, typer.Argument(help="Views: samples, attempts, failures, attributions, rejects.")],
+    query: Annotated[
+        str, typer.Argument(help="An SQL query. The main views are samples, attempts, failures, attributions, rejects.")
+    ],
     as_json: AsJson = False,
     workspace: Workspace = None,
 ) -> None:
@@ -55,7 +53,7 @@ def sql(
 
 @app.command()
 def grade(file: Annotated[Path, typer.Argument(help="JSONL of question, choices, answer and response.")]) -> None:
-    """Print each row with its verdict added."""
+    """Grade the responses in a file, and print each row with its verdict."""
     from ..core.console import spell_controls, stderr
     from ..core.errors import GproError
     from ..evaluation.response_files import grade_file

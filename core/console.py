@@ -20,13 +20,12 @@ from .errors import GproError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+LOG_EVERY_SECONDS = 20.0
+
 
 def spell_controls(text: str, form: str = "\\x{:02x}") -> str:
     """Each control character but tab and newline is spelt out as its code, in the given `form`."""
     return _CONTROL.sub(lambda found: form.format(ord(found[0])), text)
-
-
-LOG_EVERY_SECONDS = 20.0
 
 
 class _TextConsole(Console):

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .errors import GproError, first_line
 
+Description = TypeVar("Description", bound=BaseModel)
+
 
 class StrictModel(BaseModel):
     """Immutable, and a misspelt key is an error."""
@@ -40,9 +42,6 @@ def first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"])
     return f"{place}: {problem['msg']}" if place else problem["msg"]
-
-
-Description = TypeVar("Description", bound=BaseModel)
 
 
 def read_description(path: Path, model: type[Description], current_version: int) -> Description:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
-from ..data.benchmarks import BENCHMARKS, Benchmark
 from ..data.readers.hub import load_splits, split_reference
 from ..data.readers.locations import is_hub_reference
 from ..data.readers.published import PUBLICATIONS, download_publication
+from ..evaluation.benchmarks import BENCHMARKS, Benchmark
 from ..models.catalog import resolve_model
 from ..models.hub import model_folder
+from .sources.decontamination import benchmark_items, check_readable, items_file
 from .sources.naming import publication_named
 
 
@@ -32,7 +33,7 @@ def download(
         benchmarks = list(BENCHMARKS)
     wanted = list(map(Benchmark.named, benchmarks))
     for benchmark in wanted:
-        benchmark.check_exists()
+        check_readable(benchmark)
 
     places = {}
     for spec in [resolve_model(model, Layout.at(workspace)) for model in models]:
@@ -44,5 +45,5 @@ def download(
             hub_id, config, _ = split_reference(text)
             places[text] = f"{sum(map(len, load_splits(hub_id, config).values())):,} rows in the datasets cache"
     for benchmark in wanted:
-        places[benchmark.name] = f"{len(benchmark.items()):,} items, indexed in {benchmark.cache_file.parent}"
+        places[benchmark.name] = f"{len(benchmark_items(benchmark)):,} items, indexed in {items_file(benchmark).parent}"
     return places

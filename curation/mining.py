@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 from ..core.console import Progress
@@ -11,9 +11,10 @@ from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.locks import claim
 from ..data.readers.files import READERS
-from ..inference.engine import choose_engine
+from ..inference.engine import Engine, EngineOptions, choose_engine
 from ..inference.runner import regrade, run_tasks, temperature_note
 from ..inference.tasks import Task
+from ..models.catalog import ModelSpec
 from ..models.loader import ModelLoader
 from ..store.database import Snapshot, Store
 from ..store.reuse import reuse_greedy_answers
@@ -69,6 +70,39 @@ class MineResult:
     run: RunSummary
 
 
+@dataclass(frozen=True)
+class _RunOptions:
+    """The settings that tell one run of a model from another. None means the default."""
+
+    prompt: str | None
+    max_new_tokens: int | None
+    max_pixels: int | None
+    temperature: float | None
+    seed: int | None
+
+    def run_for(self, engine: Engine, defaults: Run | None) -> Run:
+        spec, ask = engine.spec, (defaults or engine.spec).ask
+        return Run(
+            purpose=Purpose.MINE,
+            model=spec.name,
+            location=spec.location,
+            identity=spec.identity,
+            ask=replace(spec, ask=ask).asked(self.prompt, self.max_new_tokens, self.max_pixels),
+            temperature=self.temperature or (defaults.temperature if defaults else 1.0),
+            seed=self.seed if self.seed is not None else defaults.seed if defaults else 0,
+            servers=engine.servers,
+        )
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """Which rows are mined. Its fields are the parameters of _CHOSEN."""
+
+    sources: list[str]
+    limit: int | None
+    held_out: bool
+
+
 def mine(
     model: PathLike,
     data: Paths = (),
@@ -90,7 +124,7 @@ def mine(
     workspace: PathLike | None = None,
     loader: ModelLoader | None = None,
 ) -> MineResult:
-    """One greedy attempt a row, then `rollouts` sampled ones on each failure. A rerun does what is missing.
+    """One greedy attempt per row, then `rollouts` sampled ones on each failure. A rerun does what is missing.
 
     With `held_out`, it mines the held-out rows instead, so that their failures can be labelled for the report.
     They join the model's latest run, whose settings are then the defaults, and never change which run is latest.
@@ -98,58 +132,63 @@ def mine(
     if rollouts < 0 or (limit is not None and limit < 1) or (temperature is not None and not 0 < temperature <= 2):
         raise UsageError("--limit must be at least 1, --rollouts at least 0, and --temperature above 0, up to 2.")
     layout = Layout.at(workspace)
-    engine = choose_engine(model, layout, servers=servers, concurrency=concurrency, ray=ray, loader=loader)
-    spec = engine.spec
+    engine = choose_engine(model, layout, EngineOptions(servers, concurrency, ray, loader))
     earlier = answered_runs(Store(layout), Purpose.MINE) if held_out and layout.database.exists() else []
-    own = [each for each in earlier if each.identity == spec.identity]
-    joined = next(iter(own or [each for each in earlier if each.location == spec.location]), None)
-    run = Run(
-        purpose=Purpose.MINE,
-        model=spec.name,
-        location=spec.location,
-        identity=spec.identity,
-        ask=replace(spec, ask=(joined or spec).ask).asked(prompt, max_new_tokens, max_pixels),
-        temperature=temperature or (joined.temperature if joined else 1.0),
-        seed=seed if seed is not None else joined.seed if joined else 0,
-        servers=engine.servers,
-    )
+    options = _RunOptions(prompt, max_new_tokens, max_pixels, temperature, seed)
+    run = options.run_for(engine, defaults=_latest_run_of(engine.spec, earlier))
     only_files = data and all(Path(text).suffix.lower() in READERS for text in as_strings(data))
     if not only_files and not (layout.database.exists() and is_known(Store(layout), run)):
         engine.check()  # Before hours go into downloading and reading a corpus.
     sources = ingest(data, columns=columns, holdout=holdout, decontaminate=decontaminate, workspace=layout.root)
-    store = Store(layout)
-    selection = {"sources": [source.source for source in sources], "limit": limit, "held_out": held_out}
-    chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({_CHOSEN})", selection)[0]["n"]
-    if not chosen:
-        why = "No row is held out" if held_out else "Every row is held out or rejected"
-        raise GproError(f"{why}, so there is nothing to mine. Give --data other rows.")
-
-    run = engine.recognised(store, run)
-    backend, wanted = cache(engine.start), selection | {"run_id": run.run_id, "rollouts": rollouts}
-    with claim(layout.run_lock(run.run_id), f"Mining {run.model} in this way"):
-        if reuse_greedy_answers(store, run, _CHOSEN, selection):
-            save_run(store, run, as_latest=not held_out)
-            regrade(store)
-        # Rows that differ only in their gold are asked once. Grading the rest may turn up more failures.
-        while (pending := store.snapshot(_PENDING, wanted)).count:
-            log.info("%s of %s rows to mine with %s.", f"{pending.count:,}", f"{chosen:,}", run.model)
-            started, tasks = backend(), _tasks(pending, QuestionMaker(store), rollouts)
-            save_run(store, run, as_latest=not held_out)
-            run_tasks(store, run, started, tasks, Progress("Mining", chosen, done=chosen - pending.count))
-            if not regrade(store):
-                break
-        save_run(store, run, as_latest=not held_out)
+    store, selection = Store(layout), _Selection([source.source for source in sources], limit, held_out)
+    run = _ask_what_is_missing(store, engine, run, selection, rollouts)
     summary = _checked(summarise_run(store, run.run_id), run)
     if note := temperature_note(store, run):
         log.warning("%s", note)
     if earlier and earlier[0].run_id != run.run_id:
         log.info("The latest run stays %s. To label these rows, give --model %s.", earlier[0].run_id, run.run_id)
-    if (skipped := store.rows(_SKIPPED_ROLLOUTS, wanted)[0])["n"]:
+    _check_rollouts(store, run, selection, rollouts)
+    return MineResult(sources, summary)
+
+
+def _latest_run_of(spec: ModelSpec, runs: Sequence[Run]) -> Run | None:
+    same_weights = [run for run in runs if run.identity == spec.identity]
+    return next(iter(same_weights or [run for run in runs if run.location == spec.location]), None)
+
+
+def _ask_what_is_missing(store: Store, engine: Engine, run: Run, selection: _Selection, rollouts: int) -> Run:
+    """Returns the run that holds the answers. For a served model, that depends on which weights the server has."""
+    chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({_CHOSEN})", asdict(selection))[0]["n"]
+    if not chosen:
+        why = "No row is held out" if selection.held_out else "Every row is held out or rejected"
+        raise GproError(f"{why}, so there is nothing to mine. Give --data other rows.")
+
+    run = engine.recognised(store, run)
+    backend, save = cache(engine.start), partial(save_run, store, run, as_latest=not selection.held_out)
+    wanted = asdict(selection) | {"run_id": run.run_id, "rollouts": rollouts}
+    with claim(store.layout.run_lock(run.run_id), f"Mining {run.model} in this way"):
+        if reuse_greedy_answers(store, run, _CHOSEN, asdict(selection)):
+            save()
+            regrade(store)
+        # Rows that differ only in their gold are asked once. Grading the rest may turn up more failures.
+        while (pending := store.snapshot(_PENDING, wanted)).count:
+            log.info("%s of %s rows to mine with %s.", f"{pending.count:,}", f"{chosen:,}", run.model)
+            started, tasks = backend(), _tasks(pending, QuestionMaker(store), rollouts)
+            save()
+            run_tasks(store, run, started, tasks, Progress("Mining", chosen, done=chosen - pending.count))
+            if not regrade(store):
+                break
+        save()
+    return run
+
+
+def _check_rollouts(store: Store, run: Run, selection: _Selection, rollouts: int) -> None:
+    (skipped,) = store.rows(_SKIPPED_ROLLOUTS, asdict(selection) | {"run_id": run.run_id, "rollouts": rollouts})
+    if skipped["n"]:
         raise GproError(
             f"{skipped['n']:,} failures lack sampled attempts; the view `skipped_rollouts` lists them. All else is "
             f"stored, so you can go on, or run again to retry them ({skipped['example']})"
         )
-    return MineResult(sources, summary)
 
 
 def _tasks(pending: Snapshot, make_question: QuestionMaker, rollouts: int) -> Iterator[Task]:

@@ -5,7 +5,7 @@ from string import ascii_uppercase
 
 _HEADING = r"(?:Choices|Options|选项)\s*[:：]"
 _LABELS = (r"[(（]([A-Z])[)）][.:]?", r"([A-Z])[.．、]", r"([A-Z])[)）]", r"([A-Z])[:：]")
-# One option a line is the surest sign. Failing that, options may run on after spaces or a bracket.
+# One option per line is the surest sign. Failing that, options may run on after spaces or a bracket.
 _STYLES = [
     re.compile(before + label, re.MULTILINE)
     for before in (r"^[ \t]*", r"(?:^|(?<=[\s;；:：?？)）]))")

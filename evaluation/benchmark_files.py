@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import GproError, first_line
-from ..data.benchmarks import BENCHMARKS
 from ..data.readers.fields import Columns
 from ..data.readers.files import json_lines, not_utf8, parquet_records
 from ..data.readers.hub import HubDataset, split_reference
@@ -18,14 +17,16 @@ Record = dict[str, Any]
 Images = tuple[ReadImage, ...]
 
 
-def read_records(name: str, split: str | None, path: Path | None, pattern: str) -> Iterator[tuple[Record, Images]]:
+def read_records(
+    name: str, hub: str, split: str | None, path: Path | None, pattern: str
+) -> Iterator[tuple[Record, Images]]:
     """`pattern` finds the authors' files in a folder. Each row gets a `part`: its split, or its file's folder."""
     files = [] if path is None else [path] if path.is_file() else _row_files(name, pattern, path)
     for file in files:
         source = OwnFile(file, Columns({}))
         yield from (({"part": file.parent.name} | row, _images(source, row)) for row in _read(file))
     if not files:
-        hub_id, config, _ = split_reference(BENCHMARKS[name])
+        hub_id, config, _ = split_reference(hub)
         # Where there are configs, which a data set's card declares, each is named after its one split.
         has_configs = config is not None and (path is None or (path / "README.md").is_file())
         part = (split if has_configs else None, split)

@@ -1,9 +1,13 @@
-"""The paper's five benchmarks, from the hub or from a folder laid out as their authors publish them."""
+"""The paper's five benchmarks: where each is published, how its rows are read, and how it is scored.
+
+`evaluate`, `download` and decontamination all find a benchmark here.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from ..core.errors import GproError, UsageError
 from . import rules
@@ -56,19 +60,21 @@ def _mmvet(row: Record, images: Images) -> Draft:
 
 
 @dataclass(frozen=True)
-class _Benchmark:
+class BenchmarkSpec:
     title: str
-    split: str | None  # On the hub; None for all.
+    hub: str  # Training rows are checked against every split of it, unless it names one.
+    split: str | None  # The split that is evaluated; None for all.
     rows: int  # In that split.
     files: str  # A pattern for its rows in its authors' repository.
     draft: Callable[[Record, Images], Draft]
     rule: Rule | None
-    departures: tuple[str, ...]
+    departures: tuple[str, ...]  # How our scoring differs from the authors'.
 
 
-_BENCHMARKS = {
-    "mathvision": _Benchmark(
+BENCHMARKS = {
+    "mathvision": BenchmarkSpec(
         "MathVision",
+        "MathLLMs/MathVision:test",
         "test",
         3040,
         "{split}.jsonl",
@@ -76,8 +82,9 @@ _BENCHMARKS = {
         rules.mathvision,
         ("Formulas are worked out by a bounded parser, where the authors call eval. A cut-off response needs a box.",),
     ),
-    "mathverse": _Benchmark(
+    "mathverse": BenchmarkSpec(
         "MathVerse",
+        "AI4Math/MathVerse:testmini:testmini",
         "testmini",
         3940,
         "{split}.json",
@@ -85,8 +92,9 @@ _BENCHMARKS = {
         rules.by_grader,
         ("The grader finds and compares answers, where the authors ask a language model twice. All versions count.",),
     ),
-    "mathvista": _Benchmark(
+    "mathvista": BenchmarkSpec(
         "MathVista",
+        "AI4Math/MathVista",
         "testmini",
         1000,
         "{split}.json",
@@ -94,8 +102,9 @@ _BENCHMARKS = {
         rules.mathvista,
         (_EXTRACTED, "An empty or cut-off response is wrong, and not moved to the nearest option."),
     ),
-    "dynamath": _Benchmark(
+    "dynamath": BenchmarkSpec(
         "DynaMath",
+        "DynaMath/DynaMath_Sample",
         None,
         5010,
         "trial*/dataset.json",
@@ -103,8 +112,9 @@ _BENCHMARKS = {
         rules.dynamath,
         ("The grader finds the final answer, where the authors ask for it in JSON.",),
     ),
-    "mmvet": _Benchmark(
+    "mmvet": BenchmarkSpec(
         "MM-Vet",
+        "whyu/mm-vet",
         "test",
         218,
         "mm-vet.json",
@@ -113,29 +123,52 @@ _BENCHMARKS = {
         ("Judged once with gpro-data's prompt, where the authors average five gradings by gpt-4-0613 with theirs.",),
     ),
 }
-NAMES = tuple(_BENCHMARKS)
 
 
-def parse_benchmark(text: str) -> tuple[str, str | None, Path | None]:
-    """Its name, split and place, from NAME, NAME:SPLIT, either with =PATH, or a PATH that has the name in it."""
-    named, _, location = text.partition("=")
-    name, _, split = named.lower().replace("mm-vet", "mmvet").partition(":")
-    if name not in NAMES:
-        last = re.sub("[-_]", "", "/".join(Path(text).absolute().parts[-2:]).lower())
-        if len(inside := [each for each in NAMES if each in last]) != 1 or not Path(text).expanduser().exists():
-            raise UsageError(f"No benchmark {text!r}. Give all, one of {', '.join(NAMES)}, or NAME=PATH.")
-        name, split, location = inside[0], "", text
-    path = Path(location).expanduser().resolve() if location else None
+@dataclass(frozen=True)
+class Benchmark:
+    """What a user named: one of BENCHMARKS, on the hub or in a local copy, or a file of their own."""
+
+    name: str
+    path: Path | None = None
+    split: str | None = None
+
+    @classmethod
+    def named(cls, text: str) -> Self:
+        """From NAME or NAME:SPLIT, either with =PATH, or from a PATH alone."""
+        named, _, path = text.partition("=")
+        name, _, split = named.lower().replace("mm-vet", "mmvet").partition(":")
+        if name in BENCHMARKS:
+            return cls(name, Path(path).expanduser().absolute() if path else None, split or None)
+        return cls(Path(text).name, Path(text).expanduser().absolute())
+
+    def __str__(self) -> str:
+        """What `named` reads back."""
+        if self.name not in BENCHMARKS:
+            return str(self.path)
+        return self.name + (f":{self.split}" if self.split else "") + (f"={self.path}" if self.path else "")
+
+
+def benchmark_to_evaluate(text: str) -> Benchmark:
+    """Only the five can be scored, so a PATH alone must have one of their names in it."""
+    benchmark = Benchmark.named(text)
+    name, path = benchmark.name, benchmark.path
+    if path is not None and name not in BENCHMARKS:
+        last = re.sub("[-_]", "", "/".join(path.parts[-2:]).lower())
+        if len(inside := [each for each in BENCHMARKS if each in last]) != 1 or not path.exists():
+            raise UsageError(f"No benchmark {text!r}. Give all, one of {', '.join(BENCHMARKS)}, or NAME=PATH.")
+        name = inside[0]
     if path is not None and not path.exists():
         raise UsageError(f"No benchmark at {path}. Check --benchmark.")
-    return name, split or None, path
+    return Benchmark(name, path and path.resolve(), benchmark.split)
 
 
 def benchmark_eval_set(text: str, limit: int | None) -> EvalSet:
-    name, split, path = parse_benchmark(text)
-    benchmark, drafts = _BENCHMARKS[name], []
+    chosen, drafts = benchmark_to_evaluate(text), []
+    name, split, benchmark = chosen.name, chosen.split, BENCHMARKS[chosen.name]
     wanted = split or benchmark.split
-    if not (records := list(read_records(name, wanted, path, benchmark.files.format(split=wanted)))):
+    pattern = benchmark.files.format(split=wanted)
+    if not (records := list(read_records(name, benchmark.hub, wanted, chosen.path, pattern))):
         raise GproError(f"{text} has no rows. Check --benchmark.")
     problem = problem_column([row for row, _ in records]) if name == "dynamath" else None
     for row, images in records:

@@ -14,7 +14,7 @@ from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout
 from ..core.records import Picture, Question
-from ..data.images.files import read_stretch
+from ..data.images.files import read_range
 from ..data.images.inspection import perceptual_hash
 from ..data.images.pixels import decode_image, pixel_digest
 from ..data.readers.fields import Columns
@@ -100,7 +100,7 @@ def open_drafts(drafts: Sequence[Draft], limit: int | None, label: str) -> list[
 def image_reader(source: Source, image: str | bytes) -> ReadImage:
     if isinstance(image, bytes):
         return partial(bytes, image)
-    return lambda: read_stretch(source.folder, source.locate(image))
+    return lambda: read_range(source.folder, source.locate(image))
 
 
 def own_eval_set(location: str, columns: Mapping[str, str], limit: int | None, layout: Layout) -> EvalSet:

@@ -14,14 +14,14 @@ from ..core.records import Reply, Route
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import read_examples, read_manifest
 from ..data.seen_rows import SEEN_FILE, SeenRows
-from ..inference.engine import Engine, choose_engine
+from ..inference.engine import Engine, EngineOptions, choose_engine
 from ..inference.runner import replies_to, temperature_note
 from ..models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
 from ..models.loader import ModelLoader
 from ..store.database import Store
 from ..store.runs import Purpose, Run, mined_run, now
 from ..store.spool import Row
-from .benchmarks import NAMES, benchmark_eval_set, parse_benchmark
+from .benchmarks import BENCHMARKS, benchmark_eval_set, benchmark_to_evaluate
 from .eval_sets import EvalSet, own_eval_set, workspace_eval_set
 from .judging import Judge, case_key, judge_answers
 from .rules import verdicts
@@ -61,9 +61,9 @@ def evaluate(
     if judge_servers and not judge:
         raise UsageError("With --judge-server, name its model with --judge.")
     layout, named = Layout.at(workspace), as_strings(benchmarks)
-    named = list(dict.fromkeys(each for text in named for each in (NAMES if text == "all" else [text])))
+    named = list(dict.fromkeys(each for text in named for each in (BENCHMARKS if text == "all" else [text])))
     for text in named:
-        parse_benchmark(text)
+        benchmark_to_evaluate(text)
 
     if judge and not (model or named or data):
         store = Store(layout)
@@ -74,32 +74,32 @@ def evaluate(
         if model is None:
             model = LATEST_CHECKPOINT if layout.checkpoints.latest() else mined_run(Store(layout)).location
         loader = loader or ModelLoader()  # A checkpoint and its base share their weights.
-        engine = choose_engine(model, layout, servers=servers, concurrency=concurrency, ray=ray, loader=loader)
+        engine = choose_engine(model, layout, EngineOptions(servers, concurrency, ray, loader))
         if random_routes and (engine.spec.base is None or ray):
             raise UsageError("--random-routes needs a GPR checkpoint, run without --ray.")
         ask = engine.spec.asked(prompt, max_new_tokens, max_pixels)
-        rival = _rival(engine.spec, against, ask, layout)
+        baseline = _baseline(engine.spec, against, ask, layout)
         eval_sets = [benchmark_eval_set(text, limit) for text in named]
         eval_sets += [own_eval_set(text, columns or {}, limit, layout) for text in as_strings(data)]
         store = Store(layout, create=bool(eval_sets))
-        evaluator = _Evaluator(store, engine, rival, ask, random_routes)
+        evaluator = _Evaluator(store, engine, baseline, ask, random_routes)
         ids = [evaluator.evaluate(eval_set) for eval_set in eval_sets or [_default_eval_set(store, limit)]]
     if judge:
         judge_answers(store, ids, Judge(judge, as_strings(judge_servers), yes))
     return [result for evaluation_id in ids for result in read_evaluation(store, evaluation_id)]
 
 
-def _rival(spec: ModelSpec, against: PathLike | None, ask: AskSettings, layout: Layout) -> ModelSpec | None:
+def _baseline(spec: ModelSpec, against: PathLike | None, ask: AskSettings, layout: Layout) -> ModelSpec | None:
     if against is None or os.fspath(against) == "none":
         return spec.base if against is None else None
-    rival = resolve_model(against, layout)
-    same_pixels = ask.image_fit.admits(rival.ask.image_fit)
-    if not same_pixels or (rival.base is not None and rival.ask not in (ask, spec.ask)):
+    baseline = resolve_model(against, layout)
+    same_pixels = ask.image_fit.admits(baseline.ask.image_fit)
+    if not same_pixels or (baseline.base is not None and baseline.ask not in (ask, spec.ask)):
         raise UsageError(
-            f"{rival.name} expects another prompt, pixel budget or token cap, so a paired difference would mislead. "
+            f"{baseline.name} expects another prompt, pixel budget or token cap, so a paired difference would mislead. "
             "Evaluate it by itself."
         )
-    return rival
+    return baseline
 
 
 def _default_eval_set(store: Store, limit: int | None) -> EvalSet:
@@ -120,7 +120,7 @@ class _Evaluator:
 
     store: Store
     engine: Engine
-    rival: ModelSpec | None
+    baseline: ModelSpec | None
     ask: AskSettings
     random_routes: bool
 
@@ -133,10 +133,10 @@ class _Evaluator:
         if self.random_routes:
             engine = replace(self.engine, route_shares=_layer_shares(answers[Role.MODEL][1]))
             answers[Role.RANDOM_ROUTES] = self._answers(engine, eval_set)
-        if self.rival is not None:
-            answers[Role.BASE] = self._answers(replace(self.engine, spec=self.rival, servers=()), eval_set)
+        if self.baseline is not None:
+            answers[Role.BASE] = self._answers(replace(self.engine, spec=self.baseline, servers=()), eval_set)
 
-        checkpoints = [spec for spec in (self.engine.spec, self.rival) if spec and spec.base]
+        checkpoints = [spec for spec in (self.engine.spec, self.baseline) if spec and spec.base]
         trained_on = [SeenRows.of_checkpoint(Path(spec.location)) for spec in checkpoints]
         seen = [any(rows.covers(item.question, item.phashes) for rows in trained_on) for item in eval_set.items]
         notes = eval_set.notes + [

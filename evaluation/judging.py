@@ -13,9 +13,11 @@ from ..core.hashing import content_key
 from ..core.locks import claim
 from ..prompts.templates import builtin_template, render
 from ..remote.chat import substitutes
+from ..remote.client import work_through
 from ..remote.endpoints import Endpoint, openai_endpoint, server_endpoint
-from ..remote.prices import dollars_text, read_catalogue, steady_parameters
-from ..remote.spending import Budget, JunkGuard
+from ..remote.prices import read_catalogue, steady_parameters
+from ..remote.recognition import ParsedReply, Replay, ServedName, is_providers_name, recognise
+from ..remote.spending import Budget, JunkGuard, MeteredClient, cost_text, needs_consent
 from ..store.database import Store
 from ..store.runs import now, variant_name
 from ..store.spool import Row
@@ -31,7 +33,7 @@ WHERE case_key IS NOT NULL AND list_contains($evaluations, evaluation_id)
 ORDER BY case_key
 """
 _REPLIES = "SELECT DISTINCT reply FROM judgements WHERE judge = ?"
-_WITNESSES = """
+_REPLAYS = """
 SELECT DISTINCT ON (case_key) case_key, question, answer, response, j.reply
 FROM scores JOIN judgements j USING (case_key) WHERE j.judge = ? ORDER BY case_key LIMIT 24
 """
@@ -61,96 +63,102 @@ def read_mark(reply: str) -> float | None:
 
 
 def judge_answers(store: Store, evaluation_ids: Sequence[str], judge: Judge) -> None:
-    from ..remote.client import ChatClient, work_through
-    from ..remote.recognition import Said, Subject, Witness, is_providers_name, recognise
-    from ..remote.spending import MeteredClient
+    served = _ServedJudge(store, judge)
+    name = served.recognised_name()
+    chosen = {"evaluations": list(evaluation_ids), "judge": name}
+    with claim(store.layout.root / f"judge-{content_key(name)}.lock", f"Judging by {name}"):
+        store.rows(_USE, chosen | {"now": now()})
+        if cases := store.rows(_PENDING, chosen):
+            served.confirm(cases)
+            with store.draining(), Progress("Judging", len(cases), unit="answers") as progress:
+                unreadable = _mark_cases(store, served, name, cases, progress)
+            if unreadable:
+                log.warning("%s gave no readable mark for %d answers, which count as 0.", served.model, unreadable)
 
-    endpoint = server_endpoint(judge.servers) if judge.servers else openai_endpoint()
-    catalogue, template = read_catalogue(store.layout.teachers_file), builtin_template("judge")
-    model = catalogue.model_for(judge.name, endpoint)
-    price = catalogue.price_of(model)
-    settings = steady_parameters(endpoint, price)
-    optional = substitutes(settings, _REPLY_TOKENS)
 
-    def prompt_for(case: Row) -> str:
-        record = {"question": case["question"], "reference": case["answer"], "response": case["response"]}
-        return render(template, record=json.dumps(record, ensure_ascii=False))
+class _ServedJudge:
+    """A judge at its endpoint, with its price."""
 
-    def connect(place: Endpoint) -> ChatClient:
-        client = ChatClient(place, _CONCURRENCY)
-        metered[client] = MeteredClient(client, store, Budget(store, model, None), price)
-        return client
+    def __init__(self, store: Store, judge: Judge) -> None:
+        self._store, self._template = store, builtin_template("judge")
+        self.endpoint = server_endpoint(judge.servers) if judge.servers else openai_endpoint()
+        catalogue = read_catalogue(store.layout.teachers_file)
+        self.model = catalogue.model_for(judge.name, self.endpoint)
+        self._price = catalogue.price_of(self.model)
+        self._needs_consent = needs_consent(self.endpoint, self._price, judge.yes)
 
-    async def ask(case: Row, client: ChatClient) -> Said:
-        prompt = prompt_for(case)
-        body = {
-            "model": model,
-            "messages": [{"role": "user", "content": prompt}],
-            "max_completion_tokens": _REPLY_TOKENS,
-        }
-        reply, charges = await metered[client].complete(body | settings, optional, len(prompt.encode()))
+    def recognised_name(self) -> str:
+        """The name that this judge's marks are stored under. Another model under the same name gets another."""
+        is_providers = is_providers_name(self.endpoint, self._price)
+        key, names = f"judge {self.model}", (self.model,)
+        subject = ServedName(key, names, self._replays, self.connect, self._needs_consent, is_providers)
+        return variant_name(self.model, recognise(self._store, subject, self.endpoint))
+
+    def confirm(self, cases: Sequence[Row]) -> None:
+        if self.endpoint.is_openai and not self.endpoint.key:
+            raise GproError("The answers are stored. To judge them, set OPENAI_API_KEY or give --judge-server URL.")
+        if self._needs_consent:
+            tokens = sum(len(self._prompt(case).encode()) for case in cases) / 4
+            cost = cost_text(self._price.dollars(tokens, 8 * len(cases)) if self._price else None)
+            require_consent(f"Send {len(cases):,} answers to {self.model} at {self.endpoint.hosts}, {cost}?")
+
+    def connect(self, endpoint: Endpoint) -> MeteredClient:
+        return MeteredClient(endpoint, _CONCURRENCY, self._store, Budget(self._store, self.model, None), self._price)
+
+    async def ask(self, case: Row, client: MeteredClient) -> ParsedReply:
+        prompt, settings = self._prompt(case), steady_parameters(self.endpoint, self._price)
+        messages = [{"role": "user", "content": prompt}]
+        body = {"model": self.model, "messages": messages, "max_completion_tokens": _REPLY_TOKENS, **settings}
+        optional = substitutes(settings, _REPLY_TOKENS)
+        reply, charges = await client.complete_and_charge(body, optional, len(prompt.encode()))
         if charges:
-            store.write(charges=charges)
-        return Said(text := reply.choices[0].message.content or "", read_mark(text))
+            self._store.write(charges=charges)
+        return ParsedReply(text := reply.choices[0].message.content or "", read_mark(text))
 
-    def witnesses(variant: int) -> list[Witness[ChatClient]] | None:
-        rows = store.rows(_WITNESSES, [variant_name(model, variant)])
-        return [Witness(Said(row["reply"], read_mark(row["reply"])), partial(ask, row)) for row in rows] or None
+    def _prompt(self, case: Row) -> str:
+        record = {"question": case["question"], "reference": case["answer"], "response": case["response"]}
+        return render(self._template, record=json.dumps(record, ensure_ascii=False))
 
-    async def mark(case: Row) -> None:
-        score, said = None, ""
-        for _ in range(_TRIES):
-            try:
-                said = (await ask(case, client)).text
-            except RowError as error:
-                raise GproError(f"The judge failed on an answer. Run the command again to go on ({error})") from error
-            if (score := read_mark(said)) is not None:
-                break
-        row = {"case_key": case["case_key"], "judge": name, "score": score or 0.0, "reply": said, "judged_at": now()}
-        if score is None:
-            guard.hold(row, _no_marks(model, said), paid_replies=_TRIES)
-        else:
-            guard.note_good()
-            keep([row, *guard.release()])
-        if guard.must_stop and guard.verdict:
-            raise guard.verdict
+    def _replays(self, variant: int) -> list[Replay[MeteredClient]] | None:
+        rows = self._store.rows(_REPLAYS, [variant_name(self.model, variant)])
+        return [
+            Replay(ParsedReply(row["reply"], read_mark(row["reply"])), partial(self.ask, row)) for row in rows
+        ] or None
+
+
+def _mark_cases(store: Store, judge: _ServedJudge, name: str, cases: Sequence[Row], progress: Progress) -> int:
+    """Store a mark for each case. Returns how many got 0 because no reply could be read."""
+    client, unreadable = judge.connect(judge.endpoint), list[Row]()
+    guard = JunkGuard[Row](any(read_mark(row["reply"]) is not None for row in store.rows(_REPLIES, [name])))
 
     def keep(rows: Sequence[Row]) -> None:
         unreadable.extend(row for row in rows if read_mark(row["reply"]) is None)
         store.write(judgements=rows)
         progress.advance(len(rows))
 
-    metered: dict[ChatClient, MeteredClient] = {}
-    needs_consent = not judge.yes and (price is not None or not endpoint.is_on_this_machine)
-    subject = Subject(f"judge {model}", (model,), witnesses, connect, needs_consent, is_providers_name(endpoint, price))
-    name = variant_name(model, recognise(store, subject, endpoint))
-    chosen = {"evaluations": list(evaluation_ids), "judge": name}
-    with claim(store.layout.root / f"judge-{content_key(name)}.lock", f"Judging by {name}"):
-        store.rows(_USE, chosen | {"now": now()})
-        if not (cases := store.rows(_PENDING, chosen)):
-            return
-        if endpoint.is_openai and not endpoint.key:
-            raise GproError("The answers are stored. To judge them, set OPENAI_API_KEY or give --judge-server URL.")
-        if needs_consent:
-            tokens = sum(len(prompt_for(case).encode()) for case in cases) / 4
-            cost = (
-                f"for about {dollars_text(price.dollars(tokens, 8 * len(cases)))}"
-                if price
-                else "at a price not known here"
-            )
-            require_consent(f"Send {len(cases):,} answers to {model} at {endpoint.hosts}, {cost}?")
-        client, unreadable = connect(endpoint), list[Row]()
-        guard = JunkGuard[Row](any(read_mark(row["reply"]) is not None for row in store.rows(_REPLIES, [name])))
-        with store.draining(), Progress("Judging", len(cases), unit="answers") as progress:
+    async def mark(case: Row) -> None:
+        for _ in range(_TRIES):
             try:
-                work_through(client, cases, mark)
-            finally:
-                if rows := guard.release():
-                    keep(rows)
-    if guard.verdict:
-        raise guard.verdict
-    if unreadable:
-        log.warning("%s gave no readable mark for %d answers, which count as 0.", model, len(unreadable))
+                said = (await judge.ask(case, client)).text
+            except RowError as error:
+                raise GproError(f"The judge failed on an answer. Run the command again to go on ({error})") from error
+            if (score := read_mark(said)) is not None:
+                break
+        row = {"case_key": case["case_key"], "judge": name, "score": score or 0.0, "reply": said, "judged_at": now()}
+        if score is None:
+            guard.hold(row, _no_marks(judge.model, said), paid_replies=_TRIES)
+        else:
+            guard.note_good()
+            keep([row, *guard.release()])
+        guard.check()
+
+    try:
+        work_through(client, cases, mark)
+    finally:
+        if rows := guard.release():
+            keep(rows)
+    guard.check(finished=True)
+    return len(unreadable)
 
 
 def _no_marks(model: str, example: str) -> GproError:

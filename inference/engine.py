@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from ..core.errors import GproError, UsageError
-from ..core.layout import Layout, PathLike
+from ..core.layout import Layout, PathLike, as_strings
 from ..core.records import Question
 from ..models.catalog import FAMILY_NAMES, ModelSpec, resolve_model, resolve_served_model
 from ..models.loader import ModelLoader
@@ -62,24 +62,28 @@ class Engine:
         return LocalBackend(self.spec, self.loader, self.route_shares)
 
 
-def choose_engine(
-    model: PathLike,
-    layout: Layout,
-    *,
-    servers: Sequence[str] = (),
-    concurrency: int | None = None,
-    ray: str | None = None,
-    loader: ModelLoader | None = None,
-) -> Engine:
-    if ray and servers:
-        raise UsageError("Give --server or --ray, not both: several servers need no Ray.")
-    if concurrency is not None and concurrency < 1:
-        raise UsageError("--concurrency must be at least 1.")
-    if ray and find_spec("ray") is None:
-        raise GproError('--ray needs the ray extra. In the project\'s folder, run: pip install ".[ray]"')
-    if not servers:
-        return Engine(resolve_model(model, layout), ray=ray, loader=loader)
+@dataclass(frozen=True)
+class EngineOptions:
+    """Where the user wants a model to run. With neither `servers` nor `ray`, it runs in this process."""
+
+    servers: Sequence[str] = ()
+    concurrency: int | None = None
+    ray: str | None = None
+    loader: ModelLoader | None = None
+
+    def __post_init__(self) -> None:
+        if self.ray and self.servers:
+            raise UsageError("Give --server or --ray, not both: several servers need no Ray.")
+        if self.concurrency is not None and self.concurrency < 1:
+            raise UsageError("--concurrency must be at least 1.")
+        if self.ray and find_spec("ray") is None:
+            raise GproError('--ray needs the ray extra. In the project\'s folder, run: pip install ".[ray]"')
+
+
+def choose_engine(model: PathLike, layout: Layout, options: EngineOptions) -> Engine:
+    if not options.servers:
+        return Engine(resolve_model(model, layout), ray=options.ray, loader=options.loader)
     spec, trainable = resolve_served_model(os.fspath(model))
     if not trainable:
         log.info("%s can be diagnosed and exported, but not trained unless it is a %s model.", spec.name, FAMILY_NAMES)
-    return Engine(spec, server_endpoint([servers] if isinstance(servers, str) else servers).urls, concurrency)
+    return Engine(spec, server_endpoint(as_strings(options.servers)).urls, options.concurrency)

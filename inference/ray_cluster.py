@@ -1,4 +1,4 @@
-"""Answering on a Ray cluster: one actor a GPU, and this process the only one that writes."""
+"""Answering on a Ray cluster: one actor per GPU. Only this process writes results."""
 
 import logging
 import os
@@ -30,8 +30,9 @@ WAIT_FOR_WORKERS_SECONDS = 1800.0
 def private_ray(local: bool) -> Iterator[Any]:
     """The ray module, set so that a cluster started inside this block contacts nobody.
 
-    With usage statistics off, Ray's API server still queries cloud metadata addresses. No option leaves that
-    process out, and nothing here needs it.
+    Ray's API server queries cloud metadata addresses before it checks whether usage statistics are off, and
+    `include_dashboard=False` still starts it (UsageStatsHead.run, Ray 2.61). No setting leaves it out, so it is
+    patched out. If Ray renames the method, the patch fails before anything starts.
     """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if local:
@@ -102,7 +103,7 @@ class _Pool:
         gpus, cores = int(sum(node.get("GPU", 0) for node in nodes)), [n["CPU"] for n in nodes if n.get("CPU")]
         if not gpus and not cores:
             raise GproError("The Ray cluster has no GPU or CPU to work on. Add a worker node.")
-        # Without GPUs, one actor a node: torch uses all of its cores.
+        # Without GPUs, one actor per node: torch uses all of its cores.
         self._resources = {"num_gpus": 1} if gpus else {"num_cpus": min(cores)}
         log.info("Starting %d Ray workers on %s.", gpus or len(cores), "GPUs" if gpus else "CPUs")
         for _ in range(gpus or len(cores)):

@@ -13,13 +13,35 @@ from ..prompts.templates import student_message
 from ..remote.chat import ChatReply, Choice, Json, image_part, user_content
 from ..remote.client import ChatClient, FailureStreak, GaveUp, NoSuchModel, Rejected, work_through
 from ..remote.endpoints import Endpoint, server_endpoint
-from ..remote.recognition import Said, Subject, Witness, recognise
+from ..remote.recognition import ParsedReply, Replay, ServedName, recognise
 from ..store.database import Store
 from ..store.runs import Run, answered_runs
 from ..store.sources import QuestionMaker
 from .tasks import GREEDY, Answer, Attempt, Deliver, Skip, Task, attempt_seed
 
 log = logging.getLogger(__name__)
+
+REPLAYS = 48
+_CONCURRENCY = 16
+
+# Right and wrong answers in turn: a fine-tune may differ from its base only on one kind.
+_MINED = """
+WITH chosen AS (
+    SELECT sample_id, row_number() OVER (PARTITION BY outcome = 'correct' ORDER BY sample_id) AS turn
+    FROM grades SEMI JOIN sample_index USING (sample_id) WHERE run_id = $run_id AND rollout = 0
+    ORDER BY turn, sample_id LIMIT $limit
+)
+SELECT source, question, choices, answer, also_accepted, images, response, reasoning, finish_reason
+FROM chosen JOIN samples USING (sample_id)
+JOIN (FROM responses WHERE run_id = $run_id AND rollout = 0) USING (input_id)
+ORDER BY turn, sample_id
+"""
+
+_EVALUATED = """
+SELECT input_id, response, reasoning, finish_reason
+FROM responses SEMI JOIN (SELECT unnest($inputs::VARCHAR[]) AS input_id) USING (input_id)
+WHERE run_id = $run_id AND rollout = 0 ORDER BY input_id LIMIT $limit
+"""
 
 
 class ServedBackend:
@@ -39,7 +61,7 @@ class ServedBackend:
             answers = await client.answers(run, task.question, content, rollouts)
             # Nothing was awaited since the reply came, so a kill repeats only requests that hold a slot.
             deliver(answers, 0)
-            async with grading:  # One reply a turn of the loop: the requests that take the freed slots go first.
+            async with grading:  # One reply per turn of the loop: the requests that take the freed slots go first.
                 await asyncio.sleep(0)
                 attempts = [Attempt.graded(task.question, each.rollout, each.reply) for each in answers]
             deliver(attempts, 0)
@@ -155,29 +177,6 @@ def _reply_of(choice: Choice, reply: ChatReply) -> Reply:
     return Reply(text, "length" if finish_reason == "length" else "stop", tokens, reasoning=reasoning)
 
 
-WITNESSES = 48
-_CONCURRENCY = 16
-
-# Right and wrong answers in turn: a fine-tune may differ from its base only on one kind.
-_MINED = """
-WITH chosen AS (
-    SELECT sample_id, row_number() OVER (PARTITION BY outcome = 'correct' ORDER BY sample_id) AS turn
-    FROM grades SEMI JOIN sample_index USING (sample_id) WHERE run_id = $run_id AND rollout = 0
-    ORDER BY turn, sample_id LIMIT $limit
-)
-SELECT source, question, choices, answer, also_accepted, images, response, reasoning, finish_reason
-FROM chosen JOIN samples USING (sample_id)
-JOIN (FROM responses WHERE run_id = $run_id AND rollout = 0) USING (input_id)
-ORDER BY turn, sample_id
-"""
-
-_EXAMINED = """
-SELECT input_id, response, reasoning, finish_reason
-FROM responses SEMI JOIN (SELECT unnest($inputs::VARCHAR[]) AS input_id) USING (input_id)
-WHERE run_id = $run_id AND rollout = 0 ORDER BY input_id LIMIT $limit
-"""
-
-
 def recognise_student(store: Store, run: Run, spec: ModelSpec, eval_set: Sequence[Question] | None = None) -> Run:
     """`run`, for the model that its servers now hold. An evaluation's questions are not stored, so it gives them."""
     return run.model_copy(update={"variant": _variant(store, run, spec, eval_set, lambda _: True)})
@@ -198,34 +197,34 @@ def _variant(
 ) -> int:
     namesakes = [each for each in answered_runs(store, run.purpose) if each.identity == run.identity]
 
-    def witnesses(variant: int) -> list[Witness[StudentClient]] | None:
+    def replays(variant: int) -> list[Replay[StudentClient]] | None:
         if not (runs := [each for each in namesakes if each.variant == variant]):
             return None
-        found: list[Witness[StudentClient]] = []
+        found: list[Replay[StudentClient]] = []
         for each in runs if may_be(variant) else []:
-            found += _witnesses(store, each, eval_set, WITNESSES - len(found)) if len(found) < WITNESSES else []
+            found += _replays(store, each, eval_set, REPLAYS - len(found)) if len(found) < REPLAYS else []
         return found
 
-    subject = Subject(
+    subject = ServedName(
         f"{run.purpose} {run.identity}",
         (spec.name, spec.location),
-        witnesses,
+        replays,
         lambda endpoint: StudentClient(spec, endpoint, _CONCURRENCY),
     )
     return recognise(store, subject, server_endpoint(run.servers))
 
 
-def _witnesses(store: Store, run: Run, eval_set: Sequence[Question] | None, limit: int) -> list[Witness[StudentClient]]:
+def _replays(store: Store, run: Run, eval_set: Sequence[Question] | None, limit: int) -> list[Replay[StudentClient]]:
     chosen = {"run_id": run.run_id, "limit": limit}
     if eval_set is None:
         rows = store.rows(_MINED, chosen)
         questions = list(map(QuestionMaker(store), rows))
     else:
         by_input = {question.input_id: question for question in eval_set}
-        rows = store.rows(_EXAMINED, chosen | {"inputs": list(by_input)})
+        rows = store.rows(_EVALUATED, chosen | {"inputs": list(by_input)})
         questions = [by_input[row["input_id"]] for row in rows]
     return [
-        Witness(
+        Replay(
             _said(question, Reply(row["response"], row["finish_reason"], None, reasoning=row["reasoning"])),
             partial(_ask, run, question),
         )
@@ -233,12 +232,12 @@ def _witnesses(store: Store, run: Run, eval_set: Sequence[Question] | None, limi
     ]
 
 
-async def _ask(run: Run, question: Question, client: StudentClient) -> Said:
+async def _ask(run: Run, question: Question, client: StudentClient) -> ParsedReply:
     message = student_message(run.ask.prompt, question)
     content = await asyncio.to_thread(user_content, message, partial(image_part, fit=run.ask.image_fit))
     (answer,) = await client.answers(run, question, content, [GREEDY])
     return _said(question, answer.reply)
 
 
-def _said(question: Question, reply: Reply) -> Said:
-    return Said((reply.reasoning or "") + reply.text, Attempt.graded(question, GREEDY, reply).grade.extracted)
+def _said(question: Question, reply: Reply) -> ParsedReply:
+    return ParsedReply((reply.reasoning or "") + reply.text, Attempt.graded(question, GREEDY, reply).grade.extracted)

@@ -2,12 +2,14 @@
 
 import asyncio
 import email.utils
+import gc
 import json
 import logging
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -15,24 +17,20 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from ..core.errors import GproError, RowError
+from ..core.interrupts import Interrupted, stop_requests
 from .chat import ChatReply, Json
 from .endpoints import Endpoint, host_of
 from .transport import ConnectionLost, ErrorReply, Garbled, NotConnected, Transport
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
-import gc
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-
-from ..core.interrupts import Interrupted, stop_requests
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-# Wraps each sending of a request, retries included, so that it can be paid for.
+# Wraps each try of a request, so that it can be paid for.
 Meter = Callable[[], AbstractAsyncContextManager[None]]
 
 _REFUSAL = re.compile(

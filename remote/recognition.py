@@ -1,7 +1,8 @@
 """Which of the models that were ever served under one name is at an address now.
 
-They are numbered from 0, as variants of that name, and each has its own stored work. A server is taken at its word
-only while its address and its card are those of the last visit. Otherwise it must answer as the variant did.
+They are numbered from 0, as variants of that name, and each has its own stored work. A server is trusted only
+while its address and its entry in /models are the same as last time. Otherwise some stored requests are replayed,
+and it must answer them as the variant did.
 """
 
 import asyncio
@@ -33,9 +34,13 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10.0
 
+C = TypeVar("C", bound=ChatClient)
+
+_OPENING = 120  # Characters.
+
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     """`digest` is of the model's whole entry in /models. `weights` is where the server says that it loaded them from.
 
     A provider's entry stays the same. vLLM's and SGLang's hold the time of the request, and so never do.
@@ -45,7 +50,7 @@ class Card:
     weights: str | None = None
 
 
-async def read_card(endpoint: Endpoint, url: str, names: Collection[str]) -> Card | None:
+async def read_card(endpoint: Endpoint, url: str, names: Collection[str]) -> ModelCard | None:
     """None if the server is not up."""
     transport = Transport(url, endpoint, _TIMEOUT_SECONDS)
     try:
@@ -54,11 +59,11 @@ async def read_card(endpoint: Endpoint, url: str, names: Collection[str]) -> Car
         # Some servers of one model answer to any name.
         named = [entry for entry in entries if entry.get("id") in list(names)] or entries * (len(entries) == 1)
         if not named:
-            return Card()
+            return ModelCard()
         weights = named[0].get("root")
         if named[0].get("owned_by") == "sglang" and not named[0].get("parent"):  # Its root only repeats the name.
             weights = (await _get(transport, f"{url.removesuffix('/v1')}/get_model_info")).get("model_path")
-        return Card(content_key(named[0]), weights if isinstance(weights, str) else None)
+        return ModelCard(content_key(named[0]), weights if isinstance(weights, str) else None)
     except NotConnected:
         return None
     finally:
@@ -77,12 +82,7 @@ async def _get(transport: Transport, url: str) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-C = TypeVar("C", bound=ChatClient)
-
-_OPENING = 120  # Characters.
-
-
-class Said(NamedTuple):
+class ParsedReply(NamedTuple):
     """A reply, and the answer, cause or mark that is read from it."""
 
     text: str
@@ -90,15 +90,15 @@ class Said(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Witness(Generic[C]):
+class Replay(Generic[C]):
     """A stored reply, and how to ask for it again."""
 
-    said: Said
-    ask: Callable[[C], Awaitable[Said]]
+    said: ParsedReply
+    ask: Callable[[C], Awaitable[ParsedReply]]
 
 
 class _Aspect(NamedTuple):
-    of: Callable[[Said], object]
+    of: Callable[[ParsedReply], object]
     noise: Callable[[int], float]  # How often it is allowed to differ by rounding, in a reply of so many characters.
 
 
@@ -108,20 +108,20 @@ _ASPECTS = (
 )
 
 
-def answers_alike(connect: Callable[[], C], witnesses: Sequence[Witness[C]], *, in_doubt: bool) -> bool:
-    """A third of the witnesses settles a clear case. `in_doubt` asks all, and forgives almost nothing."""
-    first: dict[int, Said] = {}
-    second: dict[int, Said] = {}
-    stored = {place: witness.said for place, witness in enumerate(witnesses)}
-    for count in [len(witnesses)] if in_doubt else [max(8, len(witnesses) // 3), len(witnesses)]:
-        _ask(connect, witnesses[:count], first)
+def answers_alike(connect: Callable[[], C], replays: Sequence[Replay[C]], *, in_doubt: bool) -> bool:
+    """A third of the replays settles a clear case. `in_doubt` asks all, and allows almost no change."""
+    first: dict[int, ParsedReply] = {}
+    second: dict[int, ParsedReply] = {}
+    stored = {place: replay.said for place, replay in enumerate(replays)}
+    for count in [len(replays)] if in_doubt else [max(8, len(replays) // 3), len(replays)]:
+        _ask(connect, replays[:count], first)
         noises = [sum(aspect.noise(len(stored[place].text)) for place in first) for aspect in _ASPECTS]
         changes = _differences(stored, first)
         if all(changed <= noise / (3 if in_doubt else 1) for changed, noise in zip(changes, noises, strict=True)):
             return True
         if in_doubt:
             return False
-        _ask(connect, witnesses[:count], second)
+        _ask(connect, replays[:count], second)
         for changed, unsteady, noise in zip(changes, _differences(first, second), noises, strict=True):
             excess = changed - unsteady
             if excess == len(first) or excess > noise + 3 * math.sqrt(noise + unsteady):
@@ -129,22 +129,22 @@ def answers_alike(connect: Callable[[], C], witnesses: Sequence[Witness[C]], *, 
     return True
 
 
-def _differences(these: dict[int, Said], those: dict[int, Said]) -> list[int]:
+def _differences(these: dict[int, ParsedReply], those: dict[int, ParsedReply]) -> list[int]:
     both = these.keys() & those.keys()
     return [sum(aspect.of(these[place]) != aspect.of(those[place]) for place in both) for aspect in _ASPECTS]
 
 
-def _ask(connect: Callable[[], C], witnesses: Sequence[Witness[C]], replies: dict[int, Said]) -> None:
+def _ask(connect: Callable[[], C], replays: Sequence[Replay[C]], replies: dict[int, ParsedReply]) -> None:
     """Fill in the `replies` that are missing."""
     client, errors = connect(), []
 
     async def ask(place: int) -> None:
         try:
-            replies[place] = await witnesses[place].ask(client)
+            replies[place] = await replays[place].ask(client)
         except RowError as error:
             errors.append(error)
 
-    work_through(client, [place for place in range(len(witnesses)) if place not in replies], ask)
+    work_through(client, [place for place in range(len(replays)) if place not in replies], ask)
     if len(errors) > len(replies):
         raise GproError(
             "Cannot tell if this is the model that gave the stored replies, as it now fails the same requests. "
@@ -153,12 +153,12 @@ def _ask(connect: Callable[[], C], witnesses: Sequence[Witness[C]], replies: dic
 
 
 @dataclass(frozen=True)
-class Subject(Generic[C]):
-    """A name in one use. `witnesses` gives a variant's stored replies, or None if it has no stored work at all."""
+class ServedName(Generic[C]):
+    """A model name in one role. `replays` gives a variant's stored replies, or None if it has no stored work."""
 
     key: str
     names: Sequence[str]
-    witnesses: Callable[[int], Sequence[Witness[C]] | None]
+    replays: Callable[[int], Sequence[Replay[C]] | None]
     connect: Callable[[Endpoint], C]
     needs_consent: bool = False
     is_providers: bool = False  # One of OpenAI's own names, which always means one model.
@@ -174,19 +174,20 @@ def last_met(store: Store, key: str, endpoint: Endpoint) -> int:
     return next((row["variant"] for row in _sightings(store, key, endpoint)), 0)
 
 
-def recognise(store: Store, subject: Subject[C], endpoint: Endpoint) -> int:
+def recognise(store: Store, subject: ServedName[C], endpoint: Endpoint) -> int:
     """The variant that these servers hold: a new one, if it is none of those with stored work."""
     name = subject.names[0]
     with claim(store.layout.root / f"served-{content_key(subject.key)}.lock", f"Checking {name}", wait=True):
         sightings = _sightings(store, subject.key, endpoint)
         if subject.is_providers and not sightings:
             return 0
-        visit = _Visit(replace(subject, witnesses=cache(subject.witnesses)), endpoint, sightings)
-        variant = visit.variant()
+        recogniser = _Recogniser(replace(subject, replays=cache(subject.replays)), endpoint, sightings)
+        variant = recogniser.variant()
         about = {"subject": subject.key, "variant": variant, "seen_at": now()}
         store.write(
             sightings=[
-                about | {"url": url, "card": card.digest, "weights": card.weights} for url, card in visit.cards.items()
+                about | {"url": url, "card": card.digest, "weights": card.weights}
+                for url, card in recogniser.cards.items()
             ]
         )
     return variant
@@ -198,16 +199,16 @@ def _sightings(store: Store, key: str, endpoint: Endpoint) -> list[Row]:
     return store.rows(query, [key, list(endpoint.urls)])
 
 
-class _Visit(Generic[C]):
-    def __init__(self, subject: Subject[C], endpoint: Endpoint, sightings: list[Row]) -> None:
+class _Recogniser(Generic[C]):
+    def __init__(self, subject: ServedName[C], endpoint: Endpoint, sightings: list[Row]) -> None:
         self._subject, self._endpoint, self._sightings = subject, endpoint, sightings
         self._here = [row for row in sightings if row["url"] in endpoint.urls]
         self._may_ask = not subject.needs_consent
         # Work from before sightings were kept is the first variant's.
-        unsighted = [0] * (subject.witnesses(0) is not None)
+        unsighted = [0] * (subject.replays(0) is not None)
         self._known = list(dict.fromkeys([*(row["variant"] for row in sightings), *unsighted]))
 
-        async def read_cards() -> list[Card | None]:
+        async def read_cards() -> list[ModelCard | None]:
             return await asyncio.gather(*(read_card(endpoint, url, subject.names) for url in endpoint.urls))
 
         with ThreadPoolExecutor(1) as pool:  # A notebook already runs a loop on this thread.
@@ -215,7 +216,7 @@ class _Visit(Generic[C]):
         self.cards = {url: card for url, card in zip(endpoint.urls, cards, strict=True) if card is not None}
 
     def variant(self) -> int:
-        name, witnesses = self._subject.names[0], self._subject.witnesses
+        name, replays = self._subject.names[0], self._subject.replays
         if not self.cards:
             return self._while_down()
         found = {url: self._with_work_at(url, card) for url, card in self.cards.items()}
@@ -228,48 +229,48 @@ class _Visit(Generic[C]):
             if (card := self.cards.get(row["url"])) is None:
                 continue
             # A variant with nothing to be checked by is taken on the server's word, or if it has no work at all.
-            is_unused = witnesses(row["variant"]) is None and row["weights"] == card.weights
+            is_unused = replays(row["variant"]) is None and row["weights"] == card.weights
             if row["card"] == card.digest or is_unused:
                 return int(row["variant"])
-        if any(map(witnesses, self._known)):
+        if any(map(replays, self._known)):
             hosts = self._endpoint.hosts
             log.warning("%s at %s is not the model that had this name before, so its work starts anew.", name, hosts)
         return max(self._known, default=-1) + 1
 
     def _while_down(self) -> int:
         """Stored work can still be read, under the address that it was done at."""
-        witnesses, hosts = self._subject.witnesses, self._endpoint.hosts
+        replays, hosts = self._subject.replays, self._endpoint.hosts
         for row in self._here:
-            if witnesses(row["variant"]):
+            if replays(row["variant"]):
                 log.info("%s is not up. Going on with the model that it served last.", hosts)
                 return int(row["variant"])
         if self._known:
             raise GproError(f"No answer from {hosts}. Check that it is up, then run again.")
         return 0
 
-    def _with_work_at(self, url: str, card: Card) -> int | None:
-        witnesses = self._subject.witnesses
+    def _with_work_at(self, url: str, card: ModelCard) -> int | None:
+        replays = self._subject.replays
         for row in self._here:
-            if (row["url"], row["card"]) == (url, card.digest) and witnesses(row["variant"]):
+            if (row["url"], row["card"]) == (url, card.digest) and replays(row["variant"]):
                 return int(row["variant"])
         return next((variant for variant in self._known if self._answers_as(variant, url, card)), None)
 
-    def _answers_as(self, variant: int, url: str, card: Card) -> bool:
+    def _answers_as(self, variant: int, url: str, card: ModelCard) -> bool:
         places = {row["weights"] for row in self._sightings if row["variant"] == variant} - {None}
         moved = bool(places and card.weights and card.weights not in places)
-        # Two checkpoints of one training can answer almost alike, so only a folder that kept its name gets a hearing.
+        # Two checkpoints of one training can answer almost alike, so only a folder that kept its name is tested.
         if moved and PurePosixPath(card.weights or "").name not in {PurePosixPath(place).name for place in places}:
             log.info("%s serves %s, where the stored work is of %s.", host_of(url), card.weights, min(places))
             return False
-        if not (witnesses := self._subject.witnesses(variant)):
+        if not (replays := self._subject.replays(variant)):
             return False
         name, endpoint = self._subject.names[0], replace(self._endpoint, urls=(url,))
         if not self._may_ask:
             require_consent(
-                f"Send up to {2 * len(witnesses)} earlier requests to {name} at {endpoint.hosts} again, to see if it "
+                f"Send up to {2 * len(replays)} earlier requests to {name} at {endpoint.hosts} again, to see if it "
                 "is the same model?"
             )
             self._may_ask = True
         require_key(endpoint)
         log.info("Checking that %s at %s is the model that gave the stored replies.", name, endpoint.hosts)
-        return answers_alike(partial(self._subject.connect, endpoint), witnesses, in_doubt=moved)
+        return answers_alike(partial(self._subject.connect, endpoint), replays, in_doubt=moved)

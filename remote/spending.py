@@ -18,10 +18,16 @@ from ..store.runs import now
 from ..store.spool import Row
 from .chat import ChatReply, Json, Usage
 from .client import ChatClient, Stopping
+from .endpoints import Endpoint
 from .prices import Price, dollars_text
 from .transport import ConnectionLost, ErrorReply, NotConnected, WebPage
 
 T = TypeVar("T")
+
+# So many useless outcomes in a row are no longer the rows' fault.
+JUNK_LIMIT = 20
+# Rejections are free, so a model that has worked before is allowed more of them.
+_FREE_JUNK_LIMIT = 100
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,15 @@ class BudgetReached(GproError):
             f"Stopped at {dollars_text(budget.committed)} for this workspace, as one more request could pass "
             f"--max-cost {budget.cap:g}. The labels so far are a fair sample; raise --max-cost for more."
         )
+
+
+def needs_consent(endpoint: Endpoint, price: Price | None, yes: bool) -> bool:
+    """The user is asked before money is spent or data leaves the machine."""
+    return not yes and (price is not None or not endpoint.is_on_this_machine)
+
+
+def cost_text(dollars: float | None) -> str:
+    return "at an unknown price" if dollars is None else f"for about {dollars_text(dollars)}"
 
 
 def total_spending(store: Store) -> float:
@@ -75,39 +90,42 @@ class Budget:
         }
 
 
-class MeteredClient:
-    """Reserves each sending's worst case before it leaves. With no `price`, nothing is counted."""
+class MeteredClient(ChatClient):
+    """Reserves the worst-case cost of each request before it is sent. With no `price`, nothing is counted."""
 
-    def __init__(self, client: ChatClient, store: Store, budget: Budget, price: Price | None) -> None:
-        self._client, self._store, self._budget, self._price = client, store, budget, price
+    def __init__(self, endpoint: Endpoint, concurrency: int, store: Store, budget: Budget, price: Price | None) -> None:
+        super().__init__(endpoint, concurrency)
+        self._store, self._budget, self._price = store, budget, price
         self._in_flight = 0
         self._longest_output = 0  # A server that leaves reasoning out of the token cap can bill for more than it.
 
-    async def complete(self, body: Json, optional: Mapping[str, Json], most_tokens: int) -> tuple[ChatReply, list[Row]]:
+    async def complete_and_charge(
+        self, body: Json, optional: Mapping[str, Json], most_tokens: int
+    ) -> tuple[ChatReply, list[Row]]:
         """The reply and its rows of `charges`, for the caller to store together with what they paid for.
 
         `most_tokens` is the most input that the request could be billed for.
         """
         if (price := self._price) is None:
-            return await self._client.complete(body, optional), []
+            return await self.complete(body, optional), []
 
         def worst_case() -> float:
             return price.worst_case(most_tokens, max(body["max_completion_tokens"], self._longest_output))
 
         reservations: list[Reservation] = []
-        reply = await self._client.complete(body, optional, lambda: self._reserved(worst_case, reservations))
+        reply = await self.complete(body, optional, lambda: self._reserved(worst_case, reservations))
         self._longest_output = max(self._longest_output, (reply.usage or Usage()).completion_tokens or 0)
         return reply, [self._budget.settle(reservations[-1], price.charged(reply.usage))]
 
     @asynccontextmanager
     async def _reserved(self, worst_case: Callable[[], float], reservations: list[Reservation]) -> AsyncIterator[None]:
-        """For one sending. If its connection breaks it may still be billed, so the reservation stands."""
+        """For one try. If its connection breaks it may still be billed, so the reservation stands."""
         budget, store = self._budget, self._store
         while not budget.has_room(worst_case()):
             if not self._in_flight:
                 raise BudgetReached(budget)
             await asyncio.sleep(0.02)
-        if self._client.stopping:
+        if self.stopping:
             raise Stopping
         reservations.append(reservation := Reservation(worst_case()))
         store.write(charges=[budget.reserve(reservation)])
@@ -122,40 +140,39 @@ class MeteredClient:
             self._in_flight -= 1
 
 
-# So many useless outcomes in a row are no longer the rows' fault.
-JUNK_LIMIT = 20
-# Rejections are free, so a model that has worked before is allowed more of them.
-_FREE_JUNK_LIMIT = 100
-
-
 class JunkGuard(Generic[T]):
     """Holds useless outcomes back until a good one shows that their rows were at fault.
 
-    What it never releases is never stored, so those rows are asked again once the model is put right.
+    What it never releases is never stored, so those rows are asked again once the model is fixed.
     """
 
     def __init__(self, has_worked: bool) -> None:
         self.has_worked = has_worked
-        self.verdict: GproError | None = None  # Why the outcomes that it holds cannot be blamed on their rows.
+        self.error: GproError | None = None  # Set while the held outcomes cannot be blamed on their rows.
         self._held: list[T] = []
         self._streak = self._paid = 0
 
     @property
-    def must_stop(self) -> bool:
+    def _is_over_limit(self) -> bool:
         return self._paid >= JUNK_LIMIT or self._streak >= (_FREE_JUNK_LIMIT if self.has_worked else JUNK_LIMIT)
+
+    def check(self, *, finished: bool = False) -> None:
+        """Stop the job after too many useless outcomes in a row, or at its end if there has never been a good one."""
+        if self.error and (finished or self._is_over_limit):
+            raise self.error
 
     def hold(self, outcome: T, complaint: GproError, paid_replies: int) -> None:
         self._held.append(outcome)
         self._streak, self._paid = self._streak + 1, self._paid + paid_replies
-        if self.must_stop or not self.has_worked:
-            self.verdict = complaint
+        if self._is_over_limit or not self.has_worked:
+            self.error = complaint
 
     def note_good(self) -> None:
-        self.has_worked, self.verdict, self._streak, self._paid = True, None, 0, 0
+        self.has_worked, self.error, self._streak, self._paid = True, None, 0, 0
 
     def release(self) -> list[T]:
         """The outcomes to store. Call it after a good one, and when the work ends."""
-        if self.verdict is not None:
+        if self.error is not None:
             return []
         released, self._held = self._held, []
         return released

@@ -86,20 +86,25 @@ class Store:
 
         A `read_only` one is fit for the user's own query: it can change neither the database nor any file.
         """
-        with ExitStack() as stack:
-            database = stack.enter_context(self._connect_when_free(wait))
-            try:
+        try:
+            with ExitStack() as stack:
+                database = stack.enter_context(self._connect_when_free(wait))
                 migrate(database)
                 spool.drain(self.layout.spool, database)
                 if read_only:
                     database.close()
                     database = stack.enter_context(connect_to_query(self.layout.database))
                 yield database
-            except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException) as error:
-                raise GproError(
-                    f"Cannot use {self.layout.database}; check the disk's free space and run the command again "
-                    f"({first_line(error)})"
-                ) from error
+        except duckdb.OutOfMemoryException as error:
+            raise GproError(
+                f"The database ran out of memory. Check the free memory and any `ulimit`, then run the command again "
+                f"({first_line(error)})"
+            ) from error
+        except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException) as error:
+            raise GproError(
+                f"Cannot use {self.layout.database}. Check the disk's free space and run the command again "
+                f"({first_line(error)})"
+            ) from error
 
     @contextmanager
     def _connect_when_free(self, wait: float) -> Iterator[DuckDBPyConnection]:

@@ -13,13 +13,10 @@ def _sql(name: str) -> str:
 
 
 _FORGET_EMPTY_REPLIES = _sql("empty_replies.sql")
-# Script n takes a workspace from version n to n + 1. A released script never changes.
-MIGRATIONS = (
-    _sql("schema.sql"),
-    _sql("migration_2.sql"),
-    _sql("migration_3_splits.sql") + _sql("migration_3_keys.sql") + _FORGET_EMPTY_REPLIES,
-)
-SCHEMA_VERSION = len(MIGRATIONS)
+SCHEMA, OLDEST_VERSION = _sql("schema.sql"), 2
+# Each script takes a workspace one version further, starting at OLDEST_VERSION. A released script never changes.
+MIGRATIONS = (_sql("migration_3.sql") + _FORGET_EMPTY_REPLIES,)
+SCHEMA_VERSION = OLDEST_VERSION + len(MIGRATIONS)
 _VIEWS = _sql("views.sql")
 
 
@@ -31,10 +28,16 @@ def migrate(database: DuckDBPyConnection) -> None:
     version, views = int(meta.get("schema_version", 0)), content_key(_VIEWS)
     if version > SCHEMA_VERSION:
         raise GproError(f"This workspace is in format {version}, from a newer gpro-data. Upgrade gpro-data.")
+    if 0 < version < OLDEST_VERSION:
+        raise GproError(
+            f"This workspace is in format {version}, from before the first release, and cannot be opened. "
+            "Give --workspace a new folder."
+        )
     if version == SCHEMA_VERSION and meta.get("views") == views:
         return
+    scripts = MIGRATIONS[version - OLDEST_VERSION :] if version else (SCHEMA, *MIGRATIONS)
     database.begin()
-    for script in (*MIGRATIONS[version:], _VIEWS):
+    for script in (*scripts, _VIEWS):
         database.execute(script)
     database.execute(
         "INSERT OR REPLACE INTO meta VALUES ('schema_version', ?), ('views', ?)", [str(SCHEMA_VERSION), views]

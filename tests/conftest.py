@@ -23,7 +23,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-SLOWEST_FILES = ["test_cli", "test_distributed", "test_served", "test_invariants", "test_train", "test_cluster"]
+SLOWEST_FILES = ["test_cli", "test_distributed", "test_servers", "test_invariants", "test_train", "test_ray_cluster"]
 
 
 def pytest_collection_modifyitems(items):

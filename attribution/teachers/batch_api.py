@@ -28,7 +28,7 @@ from ...remote.spending import JUNK_LIMIT, BudgetReached, Reservation
 from ...remote.transport import ErrorReply
 from ...store.spool import Row
 from ..failures import Failure, Label, failures_by_id
-from .job import Job, LabelScreen, Outcome
+from .job import Job, LabelFilter, Outcome
 from .teacher import Teacher
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,19 @@ log = logging.getLogger(__name__)
 CHAT_PATH: Final = "/v1/chat/completions"
 MAX_REQUESTS = 50_000
 MAX_BYTES = 190_000_000  # The limit is 200 MB.
+
+FIRST_POLL_SECONDS = 1.0
+LONGEST_POLL_SECONDS = 60.0
+# A batch created a moment before a crash may not be listed at once.
+LISTING_DELAY_SECONDS = 5.0
+FRUITLESS_BATCHES_ALLOWED = 8
+# A batch is paid for before any of it is seen. Above this many rows, a teacher's first one is a small trial.
+ROWS_WITHOUT_TRIAL = 100
+_ENDED = ("completed", "failed", "expired", "cancelled")
+_TAG = "gpro_data_tag"
+_NO_ROOM = "The account's batch queue has no room. Try later, or raise --queue-tokens."
+_NOT_FOUND = "not found"
+_BY_OUTCOME = "FROM batches WHERE teacher_key = ? AND host = ? AND outcome IS NOT DISTINCT FROM ? ORDER BY tag"
 
 
 @dataclass
@@ -181,20 +194,6 @@ class QueueLimit:
         self._learned = max(self._learned, 2 * load)
 
 
-FIRST_POLL_SECONDS = 1.0
-LONGEST_POLL_SECONDS = 60.0
-# A batch created a moment before a crash may not be listed at once.
-LISTING_DELAY_SECONDS = 5.0
-FRUITLESS_BATCHES_ALLOWED = 8
-# A batch is paid for before any of it is seen. Above this many rows, a teacher's first one is a small trial.
-ROWS_WITHOUT_TRIAL = 100
-_ENDED = ("completed", "failed", "expired", "cancelled")
-_TAG = "gpro_data_tag"
-_NO_ROOM = "The account's batch queue has no room. Try later, or raise --queue-tokens."
-_NOT_FOUND = "not found"
-_BY_OUTCOME = "FROM batches WHERE teacher_key = ? AND host = ? AND outcome IS NOT DISTINCT FROM ? ORDER BY tag"
-
-
 def label_in_batches(job: Job, endpoint: Endpoint, queue_tokens: int | None) -> None:
     """Submit, wait and collect until nothing is pending. `queue_tokens` is the account's enqueued-token limit."""
     client = ChatClient(endpoint, concurrency=1)
@@ -207,7 +206,7 @@ def label_in_batches(job: Job, endpoint: Endpoint, queue_tokens: int | None) -> 
 class _Batcher:
     def __init__(self, job: Job, endpoint: Endpoint, client: ChatClient, queue_tokens: int | None) -> None:
         self._job, self._endpoint, self._client = job, endpoint, client
-        self._queue, self._screen = QueueLimit(queue_tokens), LabelScreen(job)
+        self._queue, self._label_filter = QueueLimit(queue_tokens), LabelFilter(job)
         self._open = {row["tag"]: row for row in self._stored(outcome=None)}
         self._loads = dict.fromkeys(self._open, self._queued_tokens())
         self._fruitless = 0
@@ -257,7 +256,7 @@ class _Batcher:
             self._job.store.write(batches=[row])
 
     async def _submit_what_fits(self) -> None:
-        job, is_untried = self._job, not self._screen.has_worked
+        job, is_untried = self._job, not self._label_filter.has_worked
         # Filling each gap as it opens would cut the rows into ever smaller batches.
         if self._open and (is_untried or self._queued_tokens() > self._queue.tokens() / 2):
             return
@@ -270,7 +269,9 @@ class _Batcher:
                 break
             await self._submit(file)
             if trial_rows:
-                log.info("That batch tries this teacher out. Once it gives a label, this command submits the rest.")
+                log.info(
+                    "That batch is a small trial of this teacher. Once it gives a label, this command submits the rest."
+                )
                 break
         job.keep(packer.too_large)
         if self._open:
@@ -345,9 +346,9 @@ class _Batcher:
             return False
         results = await self._results_of(batch, row)
         asked = set(row["sample_ids"])
-        labels = self._screen.sift([item for item in results.labels.items() if item[0] in asked])
+        labels = self._label_filter.take([item for item in results.labels.items() if item[0] in asked])
         self._react(batch, row, results)
-        self._close(row, batch.status, results.dollars, labels + self._screen.release())
+        self._close(row, batch.status, results.dollars, labels + self._label_filter.release())
         with suppress(GproError, RowError):  # It holds the user's images, which need not stay there.
             await self._client.call(lambda api: api.files.delete(batch.input_file_id))
         return True
@@ -391,8 +392,8 @@ class _Batcher:
             self._stop = GproError("The account is out of quota. Add credit, then run the command again.")
         elif batch.status in ("failed", "cancelled"):
             self._stop = GproError(f"{batch.id} ended as {batch.status}. Run again to resubmit its other rows. {said}")
-        elif self._screen.verdict:
-            self._stop = self._screen.verdict
+        elif self._label_filter.error:
+            self._stop = self._label_filter.error
         elif self._fruitless >= FRUITLESS_BATCHES_ALLOWED:
             self._stop = GproError(f"{self._fruitless} batches in a row gave no label. Run again later.")
 

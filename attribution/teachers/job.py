@@ -1,6 +1,7 @@
 """What the three ways of asking a teacher share: storing its labels, and stopping when it gives none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...core.console import Progress
@@ -12,6 +13,11 @@ from ...store.database import Store
 from ...store.spool import Row
 from ..failures import Failures, Label
 from .teacher import Teacher
+
+Outcome = tuple[str, Label]  # With its sample id.
+
+_ANY_LABEL = "FROM labels WHERE teacher_key = ? AND cause IS NOT NULL LIMIT 1"
+_PROBLEMS = "SELECT sample_id FROM label_problems WHERE teacher_key = ?"
 
 
 class AllRejected(GproError):
@@ -40,20 +46,14 @@ class Job:
         self.progress.advance(len(rows), f"{dollars_text(self.budget.settled_now)} spent" if teacher.price else "")
 
 
-Outcome = tuple[str, Label]  # With its sample id.
-
-_ANY_LABEL = "FROM labels WHERE teacher_key = ? AND cause IS NOT NULL LIMIT 1"
-_PROBLEMS = "SELECT sample_id FROM label_problems WHERE teacher_key = ?"
-
-
-class LabelScreen(JunkGuard[Outcome]):
+class LabelFilter(JunkGuard[Outcome]):
     def __init__(self, job: Job) -> None:
         super().__init__(has_worked=bool(job.store.rows(_ANY_LABEL, [job.teacher.key])))
         # These are asked again only by --retry-problems. That they fail again says nothing about the teacher.
         problems = job.store.rows(_PROBLEMS, [job.teacher.key]) if self.has_worked else []
         self._hard_rows = {row["sample_id"] for row in problems}
 
-    def sift(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    def take(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """What can be stored, now that these have come together. It may include outcomes held from before."""
         passed = []
         for sample_id, label in outcomes:
@@ -67,6 +67,18 @@ class LabelScreen(JunkGuard[Outcome]):
             self.note_good()
             passed += self.release()
         return passed
+
+
+@contextmanager
+def filtering(job: Job) -> Iterator[LabelFilter]:
+    """A filter whose held outcomes are stored at the end, unless the teacher is to blame for them."""
+    label_filter = LabelFilter(job)
+    try:
+        yield label_filter
+    finally:
+        if problems := label_filter.release():
+            job.keep(problems)
+    label_filter.check(finished=True)
 
 
 def _no_labels(example: Label) -> GproError:

@@ -15,7 +15,7 @@ from ...inference.engine import Engine
 from ...models.loader import ModelLoader
 from ...remote.endpoints import Endpoint, require_key
 from ...remote.prices import BATCH_DISCOUNT, dollars_text
-from ...remote.spending import Budget, total_spending
+from ...remote.spending import Budget, cost_text, needs_consent, total_spending
 from ...store.database import Store
 from ..failures import Failures
 from .job import Job
@@ -28,7 +28,7 @@ _OPEN_BATCHES = "SELECT teacher, teacher_key, host FROM batches WHERE outcome IS
 
 
 @dataclass(frozen=True)
-class Sending:
+class RequestOptions:
     """How requests are sent and paid for."""
 
     concurrency: int = 16
@@ -62,45 +62,45 @@ def label_failures(
     run_id: str,
     fit: ImageFit,
     pending: Callable[[], Failures],
-    sending: Sending,
+    options: RequestOptions,
     loader: ModelLoader | None,
 ) -> Estimate:
     """Label what `pending` lists, unless this is a dry run. Returns the estimate made beforehand."""
     place = teacher.place
-    _check(store, teacher, sending)
-    if sending.dry_run:
+    _check(store, teacher, options)
+    if options.dry_run:
         _announce_alias(teacher)
-        return _estimate(store, teacher, fit, pending(), sending.batch)
+        return _estimate(store, teacher, fit, pending(), options.batch)
     with ExitStack() as stack:
         stack.enter_context(claim(store.layout.root / f"labels-{teacher.key}.lock", f"Labelling by {teacher.name}"))
-        if sending.max_cost is not None:
+        if options.max_cost is not None:
             stack.enter_context(claim(store.layout.root / "budget.lock", "Another job under --max-cost"))
-        estimate = _estimate(store, teacher, fit, pending(), sending.batch)
-        to_collect = _check_open_batches(store, teacher, sending.batch)
+        estimate = _estimate(store, teacher, fit, pending(), options.batch)
+        to_collect = _check_open_batches(store, teacher, options.batch)
         if not estimate.rows and not to_collect:
             return estimate
         if isinstance(place, Endpoint):
             require_key(place)
             _announce_alias(teacher)
-            if estimate.rows and not sending.yes and (teacher.price or not place.is_on_this_machine):
-                require_consent(_question(estimate, sending))
+            if estimate.rows and needs_consent(place, teacher.price, options.yes):
+                require_consent(_question(estimate, options))
 
         stack.enter_context(store.draining())
         progress = stack.enter_context(Progress("Labelling", None if to_collect else estimate.rows))
-        job = Job(store, teacher, run_id, fit, pending, Budget(store, teacher.model, sending.max_cost), progress)
+        job = Job(store, teacher, run_id, fit, pending, Budget(store, teacher.model, options.max_cost), progress)
         # Imported here, as each brings a library that is slow to import.
         if not isinstance(place, Endpoint):
             from .local import label_locally
 
             label_locally(job, Engine(place, loader=loader))
-        elif sending.batch:
+        elif options.batch:
             from .batch_api import label_in_batches
 
-            label_in_batches(job, place, sending.queue_tokens)
+            label_in_batches(job, place, options.queue_tokens)
         else:
             from .online import label_online
 
-            label_online(job, place, sending.concurrency)
+            label_online(job, place, options.concurrency)
     return estimate
 
 
@@ -109,14 +109,14 @@ def _announce_alias(teacher: Teacher) -> None:
         log.info("Using %s: on OpenAI's endpoint, %s stands for that vision model.", teacher.model, teacher.name)
 
 
-def _check(store: Store, teacher: Teacher, sending: Sending) -> None:
+def _check(store: Store, teacher: Teacher, options: RequestOptions) -> None:
     place = teacher.place
-    if sending.batch and not (isinstance(place, Endpoint) and len(place.urls) == 1):
+    if options.batch and not (isinstance(place, Endpoint) and len(place.urls) == 1):
         raise UsageError("--batch needs a teacher at one address that has OpenAI's Batch API.")
-    if sending.max_cost is not None and teacher.price is None and isinstance(place, Endpoint):
+    if options.max_cost is not None and teacher.price is None and isinstance(place, Endpoint):
         raise UsageError(
             f"--max-cost needs the price of {teacher.model}. Add it to {store.layout.teachers_file} as "
-            f'[models."{teacher.model}"] with input and output in dollars a million tokens.'
+            f'[models."{teacher.model}"] with input and output in dollars per million tokens.'
         )
 
 
@@ -157,7 +157,7 @@ def _estimate(store: Store, teacher: Teacher, fit: ImageFit, failures: Failures,
     )
 
 
-def _question(estimate: Estimate, sending: Sending) -> str:
-    cost = "at a price not known here" if estimate.dollars is None else f"for about {dollars_text(estimate.dollars)}"
-    cap = "" if sending.max_cost is None else f" (stopping at {dollars_text(sending.max_cost)} in all)"
+def _question(estimate: Estimate, options: RequestOptions) -> str:
+    cost = cost_text(estimate.dollars)
+    cap = "" if options.max_cost is None else f" (stopping at {dollars_text(options.max_cost)} in all)"
     return f"Send {estimate.rows:,} failures and their images to {estimate.model} at {estimate.host}, {cost}{cap}?"

@@ -11,7 +11,7 @@ from ...inference.engine import Engine
 from ...inference.tasks import Answer, Skip, Task
 from ...store.runs import Purpose, Run
 from ..failures import Failure, Label
-from .job import Job
+from .job import Job, filtering
 
 
 def label_locally(job: Job, engine: Engine) -> None:
@@ -38,10 +38,12 @@ def label_locally(job: Job, engine: Engine) -> None:
             else:
                 label = teacher.label_from_text(result.reply.text, result.reply.truncated, failure)
             labels.append((failure.question.sample_id, label))
-        if labels:
-            job.keep(labels)
+        if passed := label_filter.take(labels):
+            job.keep(passed)
+        label_filter.check()
 
-    engine.start().work(run, tasks(), deliver)
+    with filtering(job) as label_filter:
+        engine.start().work(run, tasks(), deliver)
 
 
 def _as_the_student_saw(picture: Picture, fit: ImageFit) -> Picture:

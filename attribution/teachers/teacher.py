@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...core.errors import UsageError
 from ...core.hashing import content_key
-from ...core.layout import Layout
+from ...core.layout import Layout, as_strings
 from ...core.records import Cause, Fact, Message
 from ...core.settings import ImageFit, first_problem
 from ...data.images.pixels import prepared_size
@@ -24,6 +24,11 @@ from ...remote.endpoints import Endpoint, openai_endpoint, server_endpoint
 from ...remote.prices import Price, read_catalogue, steady_parameters
 from ...store.runs import variant_name
 from ..failures import PERSON, PROBE, Failure, Label
+
+DEFAULT_REPLY_TOKENS = 4096
+_SIMPLE_REPLY_TOKENS = 24
+_BYTES_PER_TOKEN = 4
+_FREE = Price(input=0, output=0)
 
 
 class _Record(BaseModel):
@@ -104,13 +109,7 @@ def _find_passage(quote: str | None, response: str) -> str | None:
     return found[0] if found else None
 
 
-DEFAULT_REPLY_TOKENS = 4096
-_SIMPLE_REPLY_TOKENS = 24
-_BYTES_PER_TOKEN = 4
-_FREE = Price(input=0, output=0)
-
-
-class Size(NamedTuple):
+class InputTokens(NamedTuple):
     """A request's input tokens: the likely number, and the most that it could be."""
 
     likely: int
@@ -158,11 +157,11 @@ class Teacher:
         schema: Json = {} if self.is_simple else {"response_format": RESPONSE_FORMAT}
         return schema | steady_parameters(self.place if isinstance(self.place, Endpoint) else None, self.price)
 
-    def size(self, failure: Failure, fit: ImageFit) -> Size:
+    def size(self, failure: Failure, fit: ImageFit) -> InputTokens:
         """No token is shorter than a byte."""
         text = len((self.message(failure).text + json.dumps(RESPONSE_FORMAT)).encode())
         images = sum(self.rates.image_tokens(*prepared_size(picture, fit)) for picture in failure.question.pictures)
-        return Size(text // _BYTES_PER_TOKEN + images, text + 2 * images)
+        return InputTokens(text // _BYTES_PER_TOKEN + images, text + 2 * images)
 
     def label_from_text(self, text: str, truncated: bool, failure: Failure | None) -> Label:
         """`failure` is None if the row was retired while its batch ran."""
@@ -199,7 +198,7 @@ def choose_teacher(
     if not servers and (name.lower() in ALIASES or Path(name).expanduser().is_dir() or _is_hub_id(name)):
         place, model, price = resolve_model(name, layout), name, None
     else:
-        place = server_endpoint([servers] if isinstance(servers, str) else servers) if servers else openai_endpoint()
+        place = server_endpoint(as_strings(servers)) if servers else openai_endpoint()
         model = catalogue.model_for(name, place)
         price = catalogue.price_of(model)
 

@@ -17,9 +17,9 @@ from ...core.hashing import content_key
 from ...core.layout import Layout, PathLike
 from ...core.model_places import note_place
 from ...core.records import Kind
-from ...data.benchmarks import Benchmark
 from ...data.curriculum_folder import Decontamination, Manifest, Order, TargetStyle
 from ...data.readers.published import PUBLICATIONS
+from ...evaluation.benchmarks import Benchmark
 from ...inference.runner import regrade
 from ...models.checkpoint import public_name
 from ...store.database import Store, fetch_rows

@@ -11,18 +11,18 @@ from ...core.errors import GproError, UsageError
 from ...core.hashing import content_key
 from ...core.layout import Layout, PathLike, Paths, as_strings
 from ...core.locks import claim
-from ...data.benchmarks import Benchmark
 from ...data.images.inspection import PACK_FILE
 from ...data.readers.fields import Columns
 from ...data.readers.published import PUBLICATIONS
 from ...data.readers.source import file_stamp
+from ...evaluation.benchmarks import Benchmark
 from ...grading import grader_version
 from ...inference.runner import regrade
 from ...store.database import Store
 from ...store.sample_index import rebuild_sample_index
 from ...store.sources import SourceRecord, delete_source, known_sources, read_sources, save_source
 from ...store.summaries import SourceSummary, summarise_sources
-from .decontamination import BenchmarkShelf, benchmarks_for, leak_fingerprint, record_leaks
+from .decontamination import BenchmarkCache, benchmarks_for, leak_fingerprint, record_leaks
 from .grouping import find_copies
 from .naming import find_source, open_source, settled
 from .staging import load_staged, stage_source
@@ -70,10 +70,10 @@ def ingest(
         for record in (wanted or known).values()
     ]
 
-    store, shelf = Store(layout, create=True), BenchmarkShelf()
+    store, cache = Store(layout, create=True), BenchmarkCache()
     with _sole_ingest(store):
         known = read_sources(store)
-        records = [_refresh(store, record, known.get(record.source), shelf, bool(decontaminate)) for record in records]
+        records = [_refresh(store, record, known.get(record.source), cache, bool(decontaminate)) for record in records]
         _mend(store)
     regrade(store)
     for record in records:
@@ -127,7 +127,7 @@ def _mend(store: Store) -> None:
     for record in read_sources(store).values():
         if store.layout.image_alarm(record.source).exists():
             try:
-                _refresh(store, settled(record, store.layout), record, BenchmarkShelf(), retry_benchmarks=False)
+                _refresh(store, settled(record, store.layout), record, BenchmarkCache(), retry_benchmarks=False)
             except GproError as error:  # The work at hand may not need this source.
                 log.warning("The images of %s cannot be restored. %s", record.source, error)
     if copies := find_copies(store, _folders(store)):  # Of images that an earlier version read.
@@ -142,7 +142,7 @@ def _folders(store: Store) -> dict[str, Path]:
 
 
 def _refresh(
-    store: Store, record: SourceRecord, stored: SourceRecord | None, shelf: BenchmarkShelf, retry_benchmarks: bool
+    store: Store, record: SourceRecord, stored: SourceRecord | None, cache: BenchmarkCache, retry_benchmarks: bool
 ) -> SourceRecord:
     source = open_source(record)
     fingerprint = content_key(READER_VERSION, grader_version(), dict(record.columns), record.kind, source.label)
@@ -160,7 +160,7 @@ def _refresh(
     if not recheck and record == stored:
         return record
 
-    record, items = shelf.fetch(record) if recheck else (record, [])
+    record, items = cache.fetch(record) if recheck else (record, [])
     staging = store.layout.root / "staging"
     staging.mkdir(exist_ok=True)
     try:

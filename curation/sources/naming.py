@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...core.errors import GproError, RowError
 from ...core.layout import Layout
-from ...data.images.files import read_stretch
+from ...data.images.files import read_range
 from ...data.readers.fields import Columns
 from ...data.readers.locations import locate_own_data, open_own_data
 from ...data.readers.published import PUBLICATIONS, PublishedSource, download_publication
@@ -95,7 +95,7 @@ def _shares_rows(record: SourceRecord, layout: Layout) -> bool:
             if isinstance(row, DataRow):
                 with suppress(RowError):
                     files = (
-                        i if isinstance(i, bytes) else read_stretch(source.folder, source.locate(i)) for i in row.images
+                        i if isinstance(i, bytes) else read_range(source.folder, source.locate(i)) for i in row.images
                     )
                     rows.append((row.question, tuple(map(zlib.crc32, files))))
     stored = Store(layout).rows(_STORED_ROWS, [record.source, [question for question, _ in rows]])

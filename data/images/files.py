@@ -18,6 +18,8 @@ from ...core.errors import GproError, RowError, first_line
 from ...core.records import Picture
 
 MAX_IMAGE_BYTES = 64 << 20
+# A zip member's header: 26 fixed bytes, then the lengths of its name and extra field.
+_ZIP_HEADER = struct.Struct("<26xHH")
 
 
 class Storage(StrEnum):
@@ -26,7 +28,7 @@ class Storage(StrEnum):
     WORKSPACE = "workspace"  # Was embedded in a data file; `path` is under the workspace.
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     """`size` bytes from `start` of the file at `path`, which is relative to the source's folder."""
 
     storage: str
@@ -45,31 +47,31 @@ class ImageRecord(NamedTuple):
     phash: str
 
 
-def read_stretch(folder: Path, stretch: Stretch) -> bytes:
+def read_range(folder: Path, byte_range: ByteRange) -> bytes:
     """At most MAX_IMAGE_BYTES are ever read or inflated, whatever an archive claims."""
     too_large = RowError("oversized image", f"more than {MAX_IMAGE_BYTES >> 20} MB")
-    if stretch.size > MAX_IMAGE_BYTES:
+    if byte_range.size > MAX_IMAGE_BYTES:
         raise too_large
     try:
-        with (folder / stretch.path).open("rb") as file:
-            file.seek(stretch.start)
-            content = file.read(stretch.size)
-        if stretch.storage == Storage.DEFLATED:
+        with (folder / byte_range.path).open("rb") as file:
+            file.seek(byte_range.start)
+            content = file.read(byte_range.size)
+        if byte_range.storage == Storage.DEFLATED:
             content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, MAX_IMAGE_BYTES + 1)
     except OSError as error:
-        raise RowError("missing image", f"{folder / stretch.path}: {error.strerror}") from error
+        raise RowError("missing image", f"{folder / byte_range.path}: {error.strerror}") from error
     except zlib.error as error:
-        raise RowError("broken image", f"{stretch.path} is damaged") from error
+        raise RowError("broken image", f"{byte_range.path} is damaged") from error
     if len(content) > MAX_IMAGE_BYTES:
         raise too_large
     return content
 
 
-def _read_unchanged(folder: Path, stretch: Stretch, crc32: int, alarm: Path | None) -> bytes:
+def _read_unchanged(folder: Path, byte_range: ByteRange, crc32: int, alarm: Path | None) -> bytes:
     try:
-        content = read_stretch(folder, stretch)
+        content = read_range(folder, byte_range)
         if zlib.crc32(content) != crc32:
-            raise RowError("changed image", f"{stretch.path} differs from when it was read")
+            raise RowError("changed image", f"{byte_range.path} differs from when it was read")
     except RowError as error:
         if alarm:
             with suppress(OSError):  # The workspace may be read-only.
@@ -83,25 +85,23 @@ def picture_of(
 ) -> Picture:
     """The file `alarm` is made if the image turns out to have changed or gone."""
     folder = workspace_images if record["storage"] == Storage.WORKSPACE else source_folder
-    stretch = Stretch(record["storage"], record["path"], record["start"], record["size"])
-    return Picture(record["digest"], partial(_read_unchanged, folder, stretch, record["crc32"], alarm))
+    byte_range = ByteRange(record["storage"], record["path"], record["start"], record["size"])
+    return Picture(record["digest"], partial(_read_unchanged, folder, byte_range, record["crc32"], alarm))
 
 
 _ZIP_STORAGE = {zipfile.ZIP_STORED: Storage.PLAIN, zipfile.ZIP_DEFLATED: Storage.DEFLATED}
-# A zip member's header: 26 fixed bytes, then the lengths of its name and extra field.
-_ZIP_HEADER = struct.Struct("<26xHH")
 
 
-def index_archive(path: Path) -> dict[str, Stretch]:
+def index_archive(path: Path) -> dict[str, ByteRange]:
     """Where each regular file's bytes lie. Links are left out."""
     try:
         members = _index_zip(path) if path.suffix == ".zip" else _index_tar(path)
     except (zipfile.BadZipFile, tarfile.TarError, struct.error) as error:
         raise GproError(f"{path} is damaged or unfinished; download it again ({first_line(error)})") from error
-    return {name.replace("\\", "/").removeprefix("./"): stretch for name, stretch in members.items()}
+    return {name.replace("\\", "/").removeprefix("./"): byte_range for name, byte_range in members.items()}
 
 
-def _index_zip(path: Path) -> dict[str, Stretch]:
+def _index_zip(path: Path) -> dict[str, ByteRange]:
     members, file_name = {}, path.name
     with zipfile.ZipFile(path) as archive, path.open("rb", buffering=0) as file:
         for member in archive.infolist():
@@ -111,17 +111,17 @@ def _index_zip(path: Path) -> dict[str, Stretch]:
                 raise GproError(f"{path} is encrypted or unusually compressed. Unpack it and remove the archive.")
             file.seek(member.header_offset)
             start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
-            members[member.filename] = Stretch(
+            members[member.filename] = ByteRange(
                 _ZIP_STORAGE[member.compress_type], file_name, start, member.compress_size
             )
     return members
 
 
-def _index_tar(path: Path) -> dict[str, Stretch]:
+def _index_tar(path: Path) -> dict[str, ByteRange]:
     members, file_name = {}, path.name
     with tarfile.open(path, "r:") as archive:
         while (member := archive.next()) is not None:
             if member.isreg() and not member.issparse():
-                members[member.name] = Stretch(Storage.PLAIN, file_name, member.offset_data, member.size)
+                members[member.name] = ByteRange(Storage.PLAIN, file_name, member.offset_data, member.size)
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header in memory.
     return members

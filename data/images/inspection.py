@@ -14,7 +14,7 @@ from PIL import Image
 
 from ...core.errors import RowError
 from ..readers.source import Source
-from .files import MAX_IMAGE_BYTES, ImageRecord, Storage, Stretch, read_stretch
+from .files import MAX_IMAGE_BYTES, ByteRange, ImageRecord, Storage, read_range
 from .pixels import OUT_OF_MEMORY, decode_image, pixel_digest, within_memory
 
 # What was found in an image, with the stamp that its file then had.
@@ -45,7 +45,7 @@ class ImageInspector:
 
     def inspect(self, images: Iterable[str | bytes]) -> dict[str, Finding]:
         """Look at these images, and return the findings that are new."""
-        waiting: dict[str, tuple[str, Stretch | bytes, ImageRecord | None]] = {}
+        waiting: dict[str, tuple[str, ByteRange | bytes, ImageRecord | None]] = {}
         for image in images:
             name = image_name(image)
             if name in self.found or name in self._problems or name in waiting:
@@ -81,19 +81,19 @@ class ImageInspector:
             raise RowError(problem.reason, problem.detail)
         return self.found[name][1]
 
-    def _still_holds(self, earlier: Finding, stamp: str, place: Stretch | bytes) -> bool:
+    def _still_holds(self, earlier: Finding, stamp: str, place: ByteRange | bytes) -> bool:
         earlier_stamp, record = earlier
-        stretch = Stretch(record.storage, record.path, record.start, record.size)
+        byte_range = ByteRange(record.storage, record.path, record.start, record.size)
         if not isinstance(place, bytes):
-            return earlier_stamp == stamp and stretch == place
+            return earlier_stamp == stamp and byte_range == place
         with suppress(RowError):  # The pack may have been deleted, and even filled again with other images.
-            return read_stretch(self._pack.parent, stretch) == place
+            return read_range(self._pack.parent, byte_range) == place
         return False
 
-    def _examine(self, place: Stretch | bytes, earlier: ImageRecord | None) -> ImageRecord | RowError:
+    def _examine(self, place: ByteRange | bytes, earlier: ImageRecord | None) -> ImageRecord | RowError:
         """A file that was only copied or touched is not decoded again."""
         try:
-            content = place if isinstance(place, bytes) else read_stretch(self._source.folder, place)
+            content = place if isinstance(place, bytes) else read_range(self._source.folder, place)
             if len(content) > MAX_IMAGE_BYTES:
                 raise RowError("oversized image", f"more than {MAX_IMAGE_BYTES >> 20} MB")
             crc32 = zlib.crc32(content)
@@ -104,12 +104,12 @@ class ImageInspector:
                 digest, phash = pixel_digest(image), perceptual_hash(image)
         except RowError as error:
             return RowError(error.reason, error.detail)  # Without its traceback, which holds the pixels.
-        stretch = self._append_to_pack(content) if isinstance(place, bytes) else place
-        return ImageRecord(digest, *stretch, crc32, phash)
+        byte_range = self._append_to_pack(content) if isinstance(place, bytes) else place
+        return ImageRecord(digest, *byte_range, crc32, phash)
 
-    def _append_to_pack(self, content: bytes) -> Stretch:
+    def _append_to_pack(self, content: bytes) -> ByteRange:
         self._pack.parent.mkdir(exist_ok=True)
         with self._pack_lock, self._pack.open("ab") as pack:
             start = pack.tell()
             pack.write(content)
-        return Stretch(Storage.WORKSPACE, PACK_FILE, start, len(content))
+        return ByteRange(Storage.WORKSPACE, PACK_FILE, start, len(content))

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from ...core.downloads import HUB_ERRORS, announce_download
 from ...core.errors import GproError, RowError, first_line
-from ..images.files import Stretch
+from ..images.files import ByteRange
 from .fields import Columns
 from .files import arrow_records, rows_of
 from .published import confine
@@ -73,7 +73,7 @@ class HubDataset(Source):
                 self.watch(path.relative_to(self.folder).as_posix())
         return rows_of(enumerate((record for _, record in self.records()), 1), self._columns, self._name)
 
-    def locate(self, name: str) -> Stretch:
+    def locate(self, name: str) -> ByteRange:
         """A repository of loose images is loaded with absolute paths: into itself, or into the hub's cache."""
         if self._is_local:
             name = name.removeprefix(f"{self.folder.as_posix()}/")

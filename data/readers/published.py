@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from ...core.downloads import HUB_ERRORS, announce_download
 from ...core.errors import GproError, RowError, first_line
-from ..images.files import Stretch, index_archive
+from ..images.files import ByteRange, index_archive
 from .files import parquet_records
 from .published_rows import Record, mathv360k_row, mulberry_row, virl39k_row
 from .rows import DataRow, Positioned
@@ -108,7 +108,7 @@ class PublishedSource(Source):
             raise GproError(f"{name} is damaged or unfinished; download it again ({first_line(error)})") from error
 
     @cached_property
-    def _members(self) -> dict[str, Stretch] | None:
+    def _members(self) -> dict[str, ByteRange] | None:
         """The archive wins over unpacked files, which an interrupted unzip leaves incomplete."""
         archive = self._publication.archive
         return None if self.watch(archive) == MISSING else index_archive(self.folder / archive)
@@ -117,11 +117,11 @@ class PublishedSource(Source):
     def _unpacked_prefixes(self) -> list[str]:
         return [prefix for prefix in self._publication.prefixes if (self.folder / prefix).is_dir()]
 
-    def locate(self, name: str) -> Stretch:
+    def locate(self, name: str) -> ByteRange:
         if self._members is not None:
             for prefix in self._publication.prefixes:
-                if stretch := self._members.get(prefix + name):
-                    return stretch
+                if byte_range := self._members.get(prefix + name):
+                    return byte_range
             raise RowError("missing image", f"{name} is not in {self._publication.archive}")
         confine(name)
         for prefix in self._unpacked_prefixes:

@@ -42,6 +42,22 @@ _MULBERRY_INSTRUCTION = re.compile(
 )
 _RETHINK = "I think I have made a mistake. Let me rethink it."
 
+_VERB = re.compile(
+    r"\b(?:is|are|was|were|has|have|had|do|does|did|will|would|can|should|equals|shows?|appears?|seems?|contains?"
+    r"|represents?|remains?|needs?|costs?|measures?)\b"
+)
+_LEAD_IN = re.compile(
+    r"(?i)\A(?:(?:so|thus|therefore),? )?(?:the )?(?:final |correct )?(?:answer|option)(?: is:?|:)\s*"
+)
+_YES_OR_NO = re.compile(r"(?i)(yes|no)[,.;!] ")
+_ASKS_YES_OR_NO = re.compile(r"(?im)(?:^|[.,] )(?:is|are|was|were|do|does|did|has|have|can|will)\b[^.?]*\?")
+# A rounded gold would mark the exact answer wrong, and a denial names what is not the answer.
+_UNSAFE = re.compile(
+    r"(?i)\b(?:approximately|about|around|roughly|nearly|almost|over|under|than|least|most|no|not|cannot|or|because)\b|n't|≈"
+)
+_FILLERS = frozenset({"the", "a", "an", "there", "it", "they", "this", "of", "in", "total", "be", "image", "picture"})
+_MAX_WORDS = 3
+
 
 def _without_label(text: str) -> str:
     return text.strip().removeprefix("Question:").strip()
@@ -135,23 +151,6 @@ def _without_wrong_steps(working: str) -> str:
     """A reflection row holds a deliberately wrong section, then an admission, then the right sections."""
     *mistaken, rest = working.split(_RETHINK)
     return "".join(part.rpartition("###")[0] for part in mistaken) + rest.lstrip()
-
-
-_VERB = re.compile(
-    r"\b(?:is|are|was|were|has|have|had|do|does|did|will|would|can|should|equals|shows?|appears?|seems?|contains?"
-    r"|represents?|remains?|needs?|costs?|measures?)\b"
-)
-_LEAD_IN = re.compile(
-    r"(?i)\A(?:(?:so|thus|therefore),? )?(?:the )?(?:final |correct )?(?:answer|option)(?: is:?|:)\s*"
-)
-_YES_OR_NO = re.compile(r"(?i)(yes|no)[,.;!] ")
-_ASKS_YES_OR_NO = re.compile(r"(?im)(?:^|[.,] )(?:is|are|was|were|do|does|did|has|have|can|will)\b[^.?]*\?")
-# A rounded gold would mark the exact answer wrong, and a denial names what is not the answer.
-_UNSAFE = re.compile(
-    r"(?i)\b(?:approximately|about|around|roughly|nearly|almost|over|under|than|least|most|no|not|cannot|or|because)\b|n't|≈"
-)
-_FILLERS = frozenset({"the", "a", "an", "there", "it", "they", "this", "of", "in", "total", "be", "image", "picture"})
-_MAX_WORDS = 3
 
 
 def short_gold(gold: str, question: str, choices: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...core.errors import RowError
-from ..images.files import Storage, Stretch
+from ..images.files import ByteRange, Storage
 from .fields import Columns
 from .files import read_own_file
 from .rows import Positioned
@@ -34,12 +34,12 @@ class Source(ABC):
     @abstractmethod
     def rows(self) -> Iterator[Positioned]: ...
 
-    def locate(self, name: str) -> Stretch:
+    def locate(self, name: str) -> ByteRange:
         """Where the image that a row names is. By default, a file relative to the folder."""
         if (stamp := self.watch(name)) == MISSING:
             windows_path = re.match(r"[A-Za-z]:/", name)
             raise RowError("missing image", f"{name}; write it relative to the data file" if windows_path else name)
-        return Stretch(Storage.PLAIN, name, 0, int(stamp.partition(":")[0]))
+        return ByteRange(Storage.PLAIN, name, 0, int(stamp.partition(":")[0]))
 
     def watch(self, path: str) -> str:
         if path not in self.watched:

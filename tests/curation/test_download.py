@@ -12,8 +12,8 @@ import pytest
 
 import gpro_data
 from gpro_data.core.downloads import announce_download
-from gpro_data.data.benchmarks import BENCHMARKS
 from gpro_data.data.readers.published import PUBLICATIONS
+from gpro_data.evaluation.benchmarks import BENCHMARKS
 from support.datasets import encoded, noise_image
 from support.hub_server import hub
 from support.published import RECORDS, lay_out
@@ -49,7 +49,7 @@ def test_a_failed_xet_download_is_one_line_and_no_download_speaks_of_a_dry_run(t
     (model := tmp_path / "model").mkdir()
     (model / "config.json").write_text('{"model_type": "qwen2_5_vl"}')
     (model / "model.safetensors").write_bytes(b"weights")
-    hub_id, *_, split = BENCHMARKS["mathvision"].split(":")
+    hub_id, *_, split = BENCHMARKS["mathvision"].hub.split(":")
     repositories = {
         "Qwen/Qwen2.5-VL-7B-Instruct": model,
         PUBLICATIONS["virl39k"].hub_id: lay_out(tmp_path / "virl39k", "virl39k", [RECORDS["virl39k"](0)]),
@@ -69,8 +69,8 @@ def test_after_download_everything_is_ingested_and_checked_with_the_network_off(
         publication.hub_id: lay_out(tmp_path / name, name, [RECORDS[name](number) for number in range(3)])
         for name, publication in PUBLICATIONS.items()
     }
-    for name, reference in BENCHMARKS.items():
-        hub_id, *rest = reference.split(":")
+    for name, benchmark in BENCHMARKS.items():
+        hub_id, *rest = benchmark.hub.split(":")
         item = ("How tall is bar 1?", "DVQA/images/1.png") if name == "mathvista" else ("Which one?", name)
         config = rest[0] if len(rest) == 2 else "default"
         repositories[hub_id] = parquet_repository(tmp_path / name, ["test", *rest][-1], *item, config, "decoded_image")

@@ -142,7 +142,7 @@ def test_ask_colours_tokens_by_route_on_a_terminal_alone(colours, tmp_path, cli,
         "--image",
         "red.png",
         "--model",
-        shutil.copytree(colours.parent, "shelf") + f"/{colours.name}",
+        shutil.copytree(colours.parent, "cache") + f"/{colours.name}",
     )
     piped = cli(*arguments)
     assert piped.out == "1\n" and "perception" in piped.err

@@ -47,7 +47,7 @@ def test_a_name_is_read_from_a_sentence(response, question, choices):
         ("Does he have enough?", "No, he does not.", "no"),
         ("Does she have enough to buy a kite?", "It costs $4. Mia does have enough money.", "yes"),
         ("Does she have enough to buy a kite?", "It costs $9. Mia doesn't have enough money.", "no"),
-        ("Is the jug half full?", "The jug on the shelf is half full.", "yes"),
+        ("Is the jug half full?", "The jug on the cache is half full.", "yes"),
         ("Is the jug half full?", "The jug is not half full.", "no"),
         ("Is Oak greater than Elm?", "Oak is larger than Elm.", "yes"),
         ("Is Oak greater than Elm?", "Oak is less than Elm.", "no"),

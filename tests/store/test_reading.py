@@ -13,7 +13,7 @@ import gpro_data
 from gpro_data.core.layout import Layout
 from gpro_data.core.locks import is_leased, lease
 from gpro_data.store.database import Store
-from gpro_data.store.migrations import MIGRATIONS
+from gpro_data.store.migrations import SCHEMA
 from support.chat_server import completion
 from support.datasets import digit_rows, write_jsonl
 
@@ -66,7 +66,7 @@ def test_a_read_only_workspace_can_be_looked_at(tmp_path, serve):
     Path("kept/older").mkdir()
     with duckdb.connect("kept/older/workspace.duckdb") as database:
         database.execute("PRAGMA disable_checkpoint_on_shutdown")  # As a kill leaves it: all is in the write-ahead log.
-        database.execute(MIGRATIONS[0] + MIGRATIONS[1] + "INSERT INTO meta VALUES ('schema_version', '2')")
+        database.execute(SCHEMA + "INSERT INTO meta VALUES ('schema_version', '2')")
         database.execute("INSERT INTO charges VALUES ('c', 'm', 1.5, true, '2026-01-01')")
     before = contents(tmp_path / "kept")
     for path in before:

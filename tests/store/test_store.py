@@ -90,23 +90,20 @@ def test_a_claim_refuses_a_second_job_and_dies_with_its_holder(tmp_path):
         assert (tmp_path / "job.lock").exists()
 
 
-def test_a_workspace_from_a_newer_release_is_left_alone(store):
+@pytest.mark.parametrize(("version", "advice"), [("99", "Upgrade gpro-data"), ("1", "a new folder")])
+def test_a_workspace_in_an_unknown_format_is_left_alone(store, version, advice):
     with duckdb.connect(store.layout.database) as database:
-        database.execute("UPDATE meta SET value = '99' WHERE key = 'schema_version'")
-    with pytest.raises(gpro_data.GproError, match="Upgrade gpro-data"):
+        database.execute("UPDATE meta SET value = ? WHERE key = 'schema_version'", [version])
+    before = store.layout.database.read_bytes()
+    with pytest.raises(gpro_data.GproError, match=f"format {version}.*{advice}"):
         gpro_data.status()
+    assert store.layout.database.read_bytes() == before
 
 
-def test_a_workspace_in_format_1_keeps_its_responses(tmp_path):
-    from gpro_data.store.migrations import MIGRATIONS
-
-    (tmp_path / "old").mkdir()
-    with duckdb.connect(tmp_path / "old" / "workspace.duckdb") as database:
-        database.execute(MIGRATIONS[0])
-        database.execute("INSERT INTO meta VALUES ('schema_version', '1')")
-        database.execute("INSERT INTO responses VALUES ('run', 'input', 0, 'Seven.', NULL, 'stop', 2, [1, 0, 1])")
-    kept = gpro_data.sql("SELECT response, tokens, seconds IS NULL FROM responses", workspace="old")
-    assert kept.to_numpy().tolist() == [["Seven.", 2, True]] and gpro_data.sql("FROM scores", workspace="old").empty
+def test_running_out_of_memory_is_a_plain_error(store):
+    with pytest.raises(gpro_data.GproError, match="ran out of memory"), store.open() as database:
+        database.execute("SET memory_limit = '8MB'; SELECT list(range) FROM range(100000000)")
+    assert store.rows("FROM ask_errors") == []
 
 
 def test_an_older_workspace_is_migrated_whole_or_not_at_all(store, monkeypatch):
@@ -116,7 +113,7 @@ def test_an_older_workspace_is_migrated_whole_or_not_at_all(store, monkeypatch):
 
     def next_release(script):
         monkeypatch.setattr(migrations, "MIGRATIONS", (*released, script))
-        monkeypatch.setattr(migrations, "SCHEMA_VERSION", len(released) + 1)
+        monkeypatch.setattr(migrations, "SCHEMA_VERSION", migrations.OLDEST_VERSION + len(released) + 1)
 
     store.write(ask_errors=[ERROR])
     next_release("CREATE TABLE added (x INT); SELECT error('half way')")

@@ -8,7 +8,7 @@ import pytest
 import gpro_data
 from gpro_data.core.layout import Layout
 from gpro_data.store.database import Store
-from gpro_data.store.migrations import MIGRATIONS
+from gpro_data.store.migrations import SCHEMA
 from support.chat_server import completion, judgement
 from support.datasets import digit_rows, write_jsonl
 
@@ -21,7 +21,7 @@ def back_to_format_2(*statements):
     Store(Layout.at(None)).rows("SELECT 1")
     newer = path.rename(path.with_name("newer.duckdb"))
     with duckdb.connect(path) as database:
-        database.execute("".join(MIGRATIONS[:2]))
+        database.execute(SCHEMA)
         query = (
             "SELECT table_name, list(column_name) FROM information_schema.columns WHERE table_name != 'meta' GROUP BY 1"
         )

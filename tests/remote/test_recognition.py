@@ -8,7 +8,7 @@ import pytest
 import gpro_data
 from gpro_data.remote.client import ChatClient
 from gpro_data.remote.endpoints import server_endpoint
-from gpro_data.remote.recognition import Said, Witness, answers_alike
+from gpro_data.remote.recognition import ParsedReply, Replay, answers_alike
 from support.chat_server import Response, completion, judgement, vllm_card
 from support.datasets import digit_rows, write_jsonl
 
@@ -133,7 +133,7 @@ def model(weights, rng, *, slip):
             state = zlib.crc32(str(state + (rng.random() < slip)).encode())
             words.append(f"{state % 1000:03}")
         # A third of the questions are open enough for a slip to change the answer.
-        return Said(" ".join(words), state % 2 if question % 3 == 0 else f"{weights} {question}")
+        return ParsedReply(" ".join(words), state % 2 if question % 3 == 0 else f"{weights} {question}")
 
     return say
 
@@ -144,8 +144,8 @@ def test_noise_is_not_taken_for_another_model_nor_another_model_for_noise(slip):
         async def ask(question):
             return served(question)
 
-        witnesses = [Witness(stored(n), lambda _, n=n: ask(n)) for n in range(48)]
-        return answers_alike(lambda: ChatClient(server_endpoint(["http://127.0.0.1:9"]), 4), witnesses, in_doubt=False)
+        replays = [Replay(stored(n), lambda _, n=n: ask(n)) for n in range(48)]
+        return answers_alike(lambda: ChatClient(server_endpoint(["http://127.0.0.1:9"]), 4), replays, in_doubt=False)
 
     for seed in range(5):
         one, other = (model(weights, random.Random(seed), slip=slip) for weights in "ab")

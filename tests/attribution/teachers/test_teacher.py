@@ -6,10 +6,11 @@ import pytest
 
 import gpro_data
 from gpro_data.attribution.failures import Failure
-from gpro_data.attribution.teachers.teacher import case_record, choose_teacher, read_judgement
+from gpro_data.attribution.teachers.teacher import case_record, choose_teacher, read_judgement, read_letter
 from gpro_data.core.layout import Layout
 from gpro_data.core.records import Question
 from gpro_data.data.images.pixels import pixel_digest
+from gpro_data.inference.local import LocalBackend
 from support.chat_server import completion, failure, judgement
 from support.openai_server import KEY, MODEL, record_of
 
@@ -189,10 +190,29 @@ def test_a_paid_run_asks_first_and_names_the_host(mined, openai_at, cli, monkeyp
     assert (len(fake.server.requests), outcome.code) == (sent, int(not sent))
 
 
-def test_a_local_model_can_be_the_teacher(mined, student, query):
+def test_a_local_model_can_be_the_teacher(mined, student, query, monkeypatch):
+    replies = iter("?AB")  # This model only ever says a digit, so each reply is read as one of these.
+    monkeypatch.setattr("gpro_data.attribution.teachers.teacher.read_letter", lambda _: read_letter(next(replies)))
     result = gpro_data.attribute(str(student), limit=3, prompt="simple")
-    assert result.problems == {"invalid reply": 3}  # It answers with a digit, which is no cause.
-    assert {reply for (reply,) in query("SELECT reply FROM label_problems")} <= set("1234")
+    assert (result.causes, result.problems) == ({"perception": 1, "reasoning": 1}, {"invalid reply": 1})
+    assert {reply for (reply,) in query("SELECT reply FROM labels")} <= set("1234")
+
+
+@pytest.mark.parametrize("junk_limit", [2, 1000])
+def test_a_local_teacher_that_gives_no_label_is_stopped(mined, student, query, cli, monkeypatch, junk_limit):
+    deliveries = []
+
+    def one_at_a_time(backend, run, tasks, deliver):
+        for task in tasks:
+            deliveries.append(task)
+            real_work(backend, run, [task], deliver)
+
+    real_work = LocalBackend.work
+    monkeypatch.setattr(LocalBackend, "work", one_at_a_time)
+    monkeypatch.setattr("gpro_data.remote.spending.JUNK_LIMIT", junk_limit)
+    outcome = cli("attribute", "--teacher", student, "--limit", 4, "--prompt", "simple")
+    assert outcome.code == 1 and "hold no label" in outcome.err
+    assert len(deliveries) == min(junk_limit, 4) and query("FROM labels") == []
 
 
 def test_the_simple_prompt_takes_a_letter(mined, serve):
