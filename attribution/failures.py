@@ -18,6 +18,29 @@ PROBE, PERSON = "probe", "person"
 # Stands for a run in the labels of planted failures, whose charts are shown at this size.
 AUDIT_RUN, AUDIT_FIT = "audit", ImageFit(max_pixels=512 * 512)
 
+_FAILURES = """
+SELECT source, question, choices, answer, also_accepted, images, facts, description, response, reasoning
+FROM ({chosen}) chosen
+JOIN samples USING (sample_id)
+JOIN (FROM responses WHERE run_id = $run_id AND rollout = 0) USING (input_id)
+ORDER BY place, sample_id
+"""
+
+_FIRST_FAILURES = """
+SELECT sample_id FROM results
+WHERE run_id = $run_id AND result = 'failed' {condition}
+ORDER BY place, sample_id LIMIT $limit
+"""
+
+# A row in an open batch, of any run, is being paid for already.
+_UNLABELLED = """
+EXCEPT SELECT sample_id FROM labels
+WHERE run_id = $run_id AND teacher_key = $teacher_key
+    AND (cause IS NOT NULL OR $retry_before::TIMESTAMP IS NULL OR labelled_at >= $retry_before::TIMESTAMP)
+EXCEPT SELECT unnest(sample_ids) FROM batches
+WHERE teacher_key = $teacher_key AND outcome IS NULL
+"""
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -53,30 +76,6 @@ class Label:
             "facts": [fact._asdict() for fact in self.facts] or None,
             "labelled_at": now(),
         }
-
-
-_FAILURES = """
-SELECT source, question, choices, answer, also_accepted, images, facts, description, response, reasoning
-FROM ({chosen}) chosen
-JOIN samples USING (sample_id)
-JOIN (FROM responses WHERE run_id = $run_id AND rollout = 0) USING (input_id)
-ORDER BY place, sample_id
-"""
-
-_FIRST_FAILURES = """
-SELECT sample_id FROM results
-WHERE run_id = $run_id AND result = 'failed' {condition}
-ORDER BY place, sample_id LIMIT $limit
-"""
-
-# A row in an open batch, of any run, is being paid for already.
-_UNLABELLED = """
-EXCEPT SELECT sample_id FROM labels
-WHERE run_id = $run_id AND teacher_key = $teacher_key
-    AND (cause IS NOT NULL OR $retry_before::TIMESTAMP IS NULL OR labelled_at >= $retry_before::TIMESTAMP)
-EXCEPT SELECT unnest(sample_ids) FROM batches
-WHERE teacher_key = $teacher_key AND outcome IS NULL
-"""
 
 
 class Failures(NamedTuple):

@@ -3,7 +3,7 @@
     python benchmarks/local_mining.py QUESTIONS.jsonl... [--rows 100] [--model smolvlm-256m]
 
 Both use the same weights, dtype, prompt, pixels, token cap and grader. Loading the model is not timed; reading
-images, grading and (for `mine`) ingesting and storing are. The job is one greedy attempt a row, then four
+images, grading and (for `mine`) ingesting and storing are. The job is one greedy attempt per row, then four
 sampled attempts on each failure. The greedy-only figure is the script's first phase, and a `mine` of its own.
 
 `mine` encodes an image once for all its questions, so its gain differs from file to file. Quote the smallest.
@@ -137,7 +137,7 @@ def main():
     given = parser.add_mutually_exclusive_group(required=True)
     given.add_argument("files", type=Path, nargs="*", default=[])
     given.add_argument("--tiny", action="store_true", help="only check that this runs, on a tiny model")
-    parser.add_argument("--rows", type=int, default=100, help="the first so many of each file")
+    parser.add_argument("--rows", type=int, default=100, help="how many rows to take from the start of each file")
     parser.add_argument("--model", default="smolvlm-256m")
     parser.add_argument("--batch-size", type=int, default=16, help="sequences in one call of generate")
     parser.add_argument("--only-mine", action="store_true", help="time and profile the default job alone")

@@ -4,7 +4,7 @@
 
 The folder holds virl39k.jsonl (with `answer_unboxed`) and mathv360k.json. A row is right if its gold is unchanged,
 a letter gold has its option where options are lettered, and question and options together are the original text,
-less option labels and the pieces that are listed for you to read.
+minus option labels and the pieces that are listed for you to read.
 """
 
 import argparse

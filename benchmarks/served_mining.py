@@ -60,7 +60,7 @@ def serve(listener, latency, clock):
 
 
 def rate_of(client, latency):
-    """Run `client(url)` against a fresh server; return its result and the requests a second."""
+    """Run `client(url)` against a fresh server; return its result and the requests per second."""
     clock = multiprocessing.RawArray("d", 3)
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
         server = multiprocessing.Process(target=serve, args=(listener, latency, clock))

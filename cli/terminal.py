@@ -44,7 +44,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
         table.add_column(as_text(name), justify="left" if place < left else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(as_text, row))
-    # In a pipe nothing is wrapped, so that other tools see one line a row.
+    # In a pipe nothing is wrapped, so that other tools see one line per row.
     console = Console(width=None if sys.stdout.isatty() else 100_000)
     console.print(table)
     console.print()

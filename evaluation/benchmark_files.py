@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..data.readers.fields import Columns
 from ..data.readers.files import json_lines, not_utf8, parquet_records
 from ..data.readers.hub import HubDataset, split_reference
 from ..data.readers.source import OwnFile, Source
-from .eval_sets import ReadImage, image_reader
+from .eval_sets import ReadImage
 
 Record = dict[str, Any]
 Images = tuple[ReadImage, ...]
@@ -51,7 +52,7 @@ def _images(source: Source, row: Record) -> Images:
     if isinstance(found, str) and isinstance(source, OwnFile):
         names = (f"{folder}{found}" for folder in ("", "images/", "../", "../images/"))
         found = next((name for name in names if (source.folder / name).is_file()), found)
-    return (image_reader(source, found),)
+    return (partial(source.read_image, found),)
 
 
 def _row_files(name: str, pattern: str, folder: Path) -> list[Path]:

@@ -14,14 +14,12 @@ from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout
 from ..core.records import Picture, Question
-from ..data.images.files import read_range
 from ..data.images.inspection import perceptual_hash
 from ..data.images.pixels import decode_image, pixel_digest
 from ..data.readers.fields import Columns
 from ..data.readers.files import READERS
 from ..data.readers.locations import locate_own_data, open_own_data
 from ..data.readers.rows import checked
-from ..data.readers.source import Source
 from ..store.database import Store
 from ..store.sources import QuestionMaker, known_sources
 from .rules import Key, Rule, by_grader
@@ -97,12 +95,6 @@ def open_drafts(drafts: Sequence[Draft], limit: int | None, label: str) -> list[
     return items
 
 
-def image_reader(source: Source, image: str | bytes) -> ReadImage:
-    if isinstance(image, bytes):
-        return partial(bytes, image)
-    return lambda: read_range(source.folder, source.locate(image))
-
-
 def own_eval_set(location: str, columns: Mapping[str, str], limit: int | None, layout: Layout) -> EvalSet:
     """Read as `mine` would read it, but never added to the workspace's rows."""
     if not (found := locate_own_data(location)):
@@ -114,7 +106,7 @@ def own_eval_set(location: str, columns: Mapping[str, str], limit: int | None, l
         if isinstance(row, RowError):
             rejected.append(row)
             continue
-        key, images = Key(row.answers, row.choices), tuple(image_reader(source, image) for image in row.images)
+        key, images = Key(row.answers, row.choices), tuple(partial(source.read_image, image) for image in row.images)
         drafts.append(Draft(row.id or str(position), row.question, key, images, row.choices, row.category))
     opened = open_drafts(drafts, limit, path.name)
     rejected += [item for item in opened if isinstance(item, RowError)]

@@ -19,7 +19,7 @@ CACHE_WRITE_SURCHARGE = 0.25
 
 
 class Price(StrictModel):
-    """Dollars a million tokens."""
+    """Dollars per million tokens."""
 
     input: float = Field(ge=0)
     output: float = Field(ge=0)

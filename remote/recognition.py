@@ -99,7 +99,7 @@ class Replay(Generic[C]):
 
 class _Aspect(NamedTuple):
     of: Callable[[ParsedReply], object]
-    noise: Callable[[int], float]  # How often it is allowed to differ by rounding, in a reply of so many characters.
+    noise: Callable[[int], float]  # How often it is allowed to differ by rounding, in a reply of a given length.
 
 
 _ASPECTS = (

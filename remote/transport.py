@@ -1,7 +1,7 @@
 """One request to one server, and the ways that it can fail.
 
 Chat requests go by aiohttp: the OpenAI SDK's own stack takes several times the CPU, which caps a process near
-250 requests a second. The Batch API's few calls go by the SDK.
+250 requests per second. The Batch API's few calls go by the SDK.
 """
 
 import json

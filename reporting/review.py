@@ -49,7 +49,7 @@ def review_server(*, model: PathLike | None = None, port: int = 0, workspace: Pa
     try:
         return ReviewServer(items, port)
     except OSError as error:
-        raise GproError(f"Cannot listen on port {port} ({error.strerror}). Give --port another.") from error
+        raise GproError(f"Cannot listen on port {port} ({error.strerror}). Choose another with --port.") from error
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -175,7 +175,9 @@ def serve(model: PathLike, *, host: str = "127.0.0.1", port: int = 8000, workspa
     try:  # Before the weights load, which can take minutes.
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise GproError(f"Cannot listen on {host} port {port} ({error.strerror}). Give --port another.") from error
+        raise GproError(
+            f"Cannot listen on {host} port {port} ({error.strerror}). Choose another with --port."
+        ) from error
     with listener:
         app = chat_app(load(model, workspace=workspace), secret.get_secret_value().strip() if secret else None)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"

@@ -12,6 +12,7 @@ from gpro_data.cli.main import run
 from support.chat_server import ChatServer
 from support.datasets import digit_rows, write_jsonl
 from support.grader_bugs import raise_grader_bugs
+from support.quick_setup import share_duckdb_engine, share_ssl_context
 
 # Before torch is imported: the test processes share the cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -41,6 +42,14 @@ def isolated(monkeypatch, tmp_path):
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "GPRO_SERVER_API_KEY", "GPRO_WORKSPACE", "GPRO_DTYPE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def quick_setup(monkeypatch, request):
+    """The tests of storage and of the command line, and every subprocess, connect exactly as users do."""
+    share_ssl_context(monkeypatch)
+    if request.path.parent.name not in ("store", "cli") and request.path.stem != "test_released":
+        share_duckdb_engine(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,6 @@ from ...core.console import Progress
 from ...core.errors import GproError, RowError, UsageError
 from ...core.files import atomic_write
 from ...core.hashing import content_key
-from ...data.images.files import read_range
 from ...data.images.inspection import perceptual_hash
 from ...data.images.pixels import decode_image
 from ...data.leaks import MAX_DISTANCE, BenchmarkItem, items_by_picture, same_question, wording_of
@@ -79,11 +78,7 @@ def _read_items(benchmark: Benchmark) -> list[BenchmarkItem]:
             try:
                 if isinstance(row, RowError):
                     raise row
-                files = (
-                    image if isinstance(image, bytes) else read_range(source.folder, source.locate(image))
-                    for image in row.images
-                )
-                phashes = [perceptual_hash(decode_image(content)) for content in files]
+                phashes = [perceptual_hash(decode_image(source.read_image(image))) for image in row.images]
             except RowError as error:  # With an item skipped, the check would only seem complete.
                 raise GproError(f"Cannot read item {position} of {benchmark.name} ({error}). Fix it.") from error
             items.append(BenchmarkItem(benchmark.name, row.id or str(position), wording_of(row.question), phashes))

@@ -24,7 +24,7 @@ from ...store.sources import SourceRecord, delete_source, known_sources, read_so
 from ...store.summaries import SourceSummary, summarise_sources
 from .decontamination import BenchmarkCache, benchmarks_for, leak_fingerprint, record_leaks
 from .grouping import find_copies
-from .naming import find_source, open_source, settled
+from .naming import find_source, open_source, relocated
 from .staging import load_staged, stage_source
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def ingest(
         wanted[record.source] = record
     records = [
         replace(
-            settled(record, layout),
+            relocated(record, layout),
             columns=record.columns if record.kind in PUBLICATIONS else {**record.columns, **(columns or {})},
             holdout=record.holdout if holdout is None else holdout,
             benchmarks=benchmarks_for(record, as_strings(decontaminate)),
@@ -127,7 +127,7 @@ def _mend(store: Store) -> None:
     for record in read_sources(store).values():
         if store.layout.image_alarm(record.source).exists():
             try:
-                _refresh(store, settled(record, store.layout), record, BenchmarkCache(), retry_benchmarks=False)
+                _refresh(store, relocated(record, store.layout), record, BenchmarkCache(), retry_benchmarks=False)
             except GproError as error:  # The work at hand may not need this source.
                 log.warning("The images of %s cannot be restored. %s", record.source, error)
     if copies := find_copies(store, _folders(store)):  # Of images that an earlier version read.

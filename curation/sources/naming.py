@@ -10,7 +10,6 @@ from pathlib import Path
 
 from ...core.errors import GproError, RowError
 from ...core.layout import Layout
-from ...data.images.files import read_range
 from ...data.readers.fields import Columns
 from ...data.readers.locations import locate_own_data, open_own_data
 from ...data.readers.published import PUBLICATIONS, PublishedSource, download_publication
@@ -76,7 +75,7 @@ def _name_for(location: str, known: Mapping[str, SourceRecord], layout: Layout) 
     return next(name for name in names if name not in known and name not in PUBLICATIONS)
 
 
-def settled(record: SourceRecord, layout: Layout) -> SourceRecord:
+def relocated(record: SourceRecord, layout: Layout) -> SourceRecord:
     """The record in its present place. A workspace that moved alone may find another file of the same name there."""
     if record.moved_from and not _shares_rows(record, layout):
         raise GproError(
@@ -94,9 +93,7 @@ def _shares_rows(record: SourceRecord, layout: Layout) -> bool:
         for _, row in islice(map(checked, source.rows()), _ROWS_COMPARED):
             if isinstance(row, DataRow):
                 with suppress(RowError):
-                    files = (
-                        i if isinstance(i, bytes) else read_range(source.folder, source.locate(i)) for i in row.images
-                    )
+                    files = map(source.read_image, row.images)
                     rows.append((row.question, tuple(map(zlib.crc32, files))))
     stored = Store(layout).rows(_STORED_ROWS, [record.source, [question for question, _ in rows]])
     known = {(row["question"], tuple(row["files"])) for row in stored}

@@ -28,7 +28,7 @@ _ROWS_PER_GROUP = 8192
 
 
 def stage_source(store: Store, name: str, source: Source, folder: Path) -> None:
-    """Write one file a table of STAGED_TABLES into `folder`, or stop if most rows cannot be used."""
+    """Write one file per table of STAGED_TABLES into `folder`, or stop if most rows cannot be used."""
     with store.open() as database:
         schemas = {table: database.sql(f"FROM {table} LIMIT 0").to_arrow_table().schema for table in STAGED_TABLES}
     trusted = not store.layout.image_alarm(name).exists()

@@ -15,7 +15,7 @@ from .fields import Columns
 from .rows import Positioned
 from .spreadsheets import read_delimited, read_workbook
 
-# Records need not all have the same keys, so the columns are those of the first so many.
+# Records need not all have the same keys, so the columns are those of this many first records.
 _RECORDS_CHECKED = 1000
 MAX_LINE_CHARACTERS = 2 * MAX_IMAGE_BYTES
 MAX_JSON_BYTES = 1 << 30
@@ -57,11 +57,15 @@ def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(line) == MAX_LINE_CHARACTERS:
-                raise GproError(f"{path.name} line {number} passes {MAX_LINE_CHARACTERS >> 20} MB. Put one row a line.")
+                raise GproError(
+                    f"{path.name} line {number} is over {MAX_LINE_CHARACTERS >> 20} MB. Put one row per line."
+                )
             # Joining files leaves each one's byte order mark at the start of a line.
             if line := line.strip().removeprefix("\ufeff"):
                 if number == 1 and line.startswith("["):
-                    raise GproError(f"{path.name} starts a JSON array. Put one object a line, or name the file .json.")
+                    raise GproError(
+                        f"{path.name} starts a JSON array. Put one object per line, or name the file .json."
+                    )
                 try:
                     yield number, _JSON.decode(line)
                 except (ValueError, RecursionError) as error:
@@ -78,7 +82,7 @@ def _read_json(path: Path, columns: Columns) -> Iterator[Positioned]:
     try:
         content = _JSON.decode(path.read_text(encoding="utf-8-sig"))
     except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # One object a line, as many tools write under this name.
+        if error.msg == "Extra data":  # One object per line, as many tools write under this name.
             return _read_jsonl(path, columns)
         raise GproError(f"{path.name} is not valid JSON. Fix line {error.lineno}: {error.msg}.") from error
     except RecursionError as error:

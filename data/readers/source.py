@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...core.errors import RowError
-from ..images.files import ByteRange, Storage
+from ..images.files import ByteRange, Storage, read_range
 from .fields import Columns
 from .files import read_own_file
 from .rows import Positioned
@@ -40,6 +40,10 @@ class Source(ABC):
             windows_path = re.match(r"[A-Za-z]:/", name)
             raise RowError("missing image", f"{name}; write it relative to the data file" if windows_path else name)
         return ByteRange(Storage.PLAIN, name, 0, int(stamp.partition(":")[0]))
+
+    def read_image(self, image: str | bytes) -> bytes:
+        """The bytes of an image that a row names or holds."""
+        return image if isinstance(image, bytes) else read_range(self.folder, self.locate(image))
 
     def watch(self, path: str) -> str:
         if path not in self.watched:

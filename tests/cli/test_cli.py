@@ -134,7 +134,7 @@ def test_a_terminal_gets_our_colours_but_no_code_from_a_bar_a_warning_or_a_trace
     script = f"""
 import logging
 from gpro_data.cli import main, score_views
-from gpro_data.core.progress import Progress
+from gpro_data.core.console import Progress
 from gpro_data.core.records import Reply
 
 @main.app.command()
