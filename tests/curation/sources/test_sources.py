@@ -73,7 +73,7 @@ def test_a_removed_source_gets_its_work_back_when_it_returns(mined, cli, query, 
 @pytest.mark.parametrize("stamp_changes", [True, False], ids=["as on most disks", "with no time of change"])
 def test_an_image_replaced_keeping_its_size_and_time_is_read_again(tmp_path, monkeypatch, stamp_changes):
     if not stamp_changes:
-        for module in ("data.sources", "curation.ingest"):
+        for module in ("data.readers.source", "curation.sources.ingest"):
             monkeypatch.setattr(f"gpro_data.{module}.file_stamp", lambda path: f"{path.stat().st_size}:0")
     noise_image(0).save(image := tmp_path / "a.bmp")
     gpro_data.ingest(write_jsonl(tmp_path / "rows.jsonl", [{"question": "Which?", "answer": "1", "image": "a.bmp"}]))
