@@ -125,7 +125,7 @@ def main():
 
     model = gpro_data.load(name, prompt="plain", max_new_tokens=options.cap)
     examples = [Example(question, Kind.REASONING, ()) for question in questions]
-    ppo = PPO(Trainer(model.policy, examples, model.settings, gpro_data.TrainConfig(), ProcessGroup()))
+    ppo = PPO(Trainer(model.policy, examples, model.settings, gpro_data.TrainConfig(tune="gpr"), ProcessGroup()))
     started = time.perf_counter()
     steps = [ppo.step(step) for step in range(ppo.steps)]
     ours = (time.perf_counter() - started) / sum(step["rollouts"] for step in steps)

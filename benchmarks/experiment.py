@@ -1,142 +1,203 @@
-"""What GPRO does, with controls, through the public API alone. Stop it at any time: a rerun resumes.
+"""What the default `train` does, beside plain LoRA and other controls. Stop it at any time: a rerun resumes.
 
-    python benchmarks/experiment.py SCRATCH_FOLDER charts ablations
-    python benchmarks/experiment.py SCRATCH_FOLDER tabmwp chartqa --real-data FOLDER
+    python benchmarks/experiment.py SCRATCH charts labels scarce --seeds 0 1
+    python benchmarks/experiment.py SCRATCH tabmwp chartqa --real-data FOLDER
+    python benchmarks/experiment.py SCRATCH charts --tiny MODEL
 
-FOLDER holds tabmwp/ and chartqa/, each with train.jsonl, test.jsonl and their images. Test rows are never ingested,
-so nothing is trained or tuned on them. Each part prints a Markdown table.
+FOLDER holds tabmwp/train-large.jsonl, chartqa/train.jsonl and chartqa/test.jsonl, with their images. Test rows are
+never ingested, so nothing is trained on them. With --dev, other charts are scored: use those to choose settings.
 """
 
 import argparse
+import json
 import logging
+import random
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import duckdb
 import numpy as np
+import pandas as pd
 
 import gpro_data
+from gpro_data.core.statistics import difference
 
-PPO_STEPS = 12
-TOKEN_CAP = 192  # On the real data.
-# PPO's last weights are kept, so that its effect shows whether good or bad.
-DEFAULT = gpro_data.TrainConfig().changed(ppo={"validations": 0})
-# Half of the default for curricula this small, which halves the cost of the many variants.
-SHORT = DEFAULT.changed(warm_start={"epochs": 2})
-# 4.6M weights on SmolVLM-256M, where the GPR modules have 4.7M.
-LORA = SHORT.changed(tune="lora", lora_rank=15, without=["perception", "reasoning"])
-ABLATIONS = {
-    "… without the calibration reward": (SHORT.changed(without=["calibration"]), PPO_STEPS),
-    "… without the perception path": (SHORT.changed(without=["perception"]), PPO_STEPS),
-    "… without the reasoning path": (SHORT.changed(without=["reasoning"]), PPO_STEPS),
-    "… without attribution labels": (SHORT.changed(without=["labels"]), PPO_STEPS),
-    "LoRA alone, warm start": (LORA, 0),
-}
-# Each is a curriculum's size and targets, and the warm start's settings.
-TABMWP = {
-    "Whole targets, 33 steps": (269, "whole", SHORT),
-    "Condensed targets, 34 steps": (269, "condensed", SHORT),
-    "Condensed targets, 135 steps": (538, "condensed", DEFAULT),
-}
-CHARTQA = {"Whole targets": (450, "whole", DEFAULT), "Answers as targets": (450, "answers", DEFAULT)}
+# The seeds of the generated charts, and how many there are of each. Every chart has five questions.
+CHARTS = {"train": (1, 120), "dev": (2, 60), "test": (7, 100)}
+TABMWP_TRAIN, TABMWP_TEST = slice(400), slice(400, 700)
+# These keep their last weights unchecked, as another tool would.
+PLAIN_LORA = {"tune": "plain-lora", "ppo": {"validations": 0}}
+WARM_START = {"ppo": {"steps": 0, "validations": 0}}
 
 
-def print_header(*more):
-    columns = ["Variant", "Accuracy", "Tokens", "Fast / perception / reasoning", "Seconds an answer", *more]
-    print(f"\n| {' | '.join(columns)} |\n|---{'|--:' * (len(columns) - 1)}|")
+@dataclass
+class Experiment:
+    options: argparse.Namespace
+    loader: gpro_data.ModelLoader = field(default_factory=gpro_data.ModelLoader)
+
+    def mined(self, name, rows, **options):
+        """A workspace in which the model has answered these rows. All workspaces share their image features."""
+        folder = self.options.scratch / name
+        workspace = folder / "workspace"
+        for each in (workspace, features := self.options.scratch / "features"):
+            each.mkdir(parents=True, exist_ok=True)
+        if not (workspace / "features").exists():
+            (workspace / "features").symlink_to(features.resolve())
+        data = write_rows(folder / "train.jsonl", rows)
+        gpro_data.mine(self.options.tiny or "smolvlm-256m", data, workspace=workspace, loader=self.loader, **options)
+        return workspace
+
+    def trained(self, workspace, seed, targets="auto", **changes):
+        shared = {"workspace": workspace, "loader": self.loader}
+        out = workspace / "curricula" / targets
+        if not out.exists():
+            gpro_data.build_curriculum(targets=targets, out=out, **shared)
+        config = gpro_data.TrainConfig(seed=seed)
+        if self.options.tiny:
+            config = config.changed(warm_start={"epochs": 1}, ppo={"epochs": 0.1, "batch_size": 2})
+        return gpro_data.train(curriculum=out, config=config.changed(**changes), **shared).checkpoint
+
+    def scores(self, model, workspace, test, **options):
+        """A row for each test question."""
+        asked = {"data": test, "against": "none", "workspace": workspace, "loader": self.loader}
+        (result, *_) = gpro_data.evaluate(model, **asked, **options)
+        query = (
+            f"SELECT position, group_id, score, tokens, seen FROM scores WHERE evaluation_id = '{result.evaluation_id}'"
+        )
+        scores = gpro_data.sql(query, workspace=workspace).set_index("position").sort_index()
+        logging.info("%s: %.1f%% right in %.1f tokens", model, 100 * scores.score.mean(), scores.tokens.mean())
+        return scores
+
+    def chart_rows(self, split):
+        seed, count = CHARTS[split]
+        file = self.options.scratch / "generated" / f"{split}.jsonl"
+        if not file.exists():
+            gpro_data.write_charts(file, 1 if self.options.tiny else count, seed)
+        return file, read_rows(file)
+
+    def chart_workspace(self, name, rows):
+        workspace = self.mined(name, rows, max_new_tokens=48)
+        if not (workspace / "curricula").exists():
+            gpro_data.attribute("probe", workspace=workspace, loader=self.loader)
+        return workspace
+
+    def on_charts(self, workspace, *, slow_paths=None, **changes):
+        test, _ = self.chart_rows("dev" if self.options.dev else "test")
+        checkpoints = (self.trained(workspace, seed, **changes) for seed in self.options.seeds)
+        return [self.scores(checkpoint, workspace, test, slow_paths=slow_paths) for checkpoint in checkpoints]
+
+    def charts(self):
+        """Every row has the generator's solution."""
+        workspace = self.chart_workspace("charts", self.chart_rows("train")[1])
+        test, _ = self.chart_rows("dev" if self.options.dev else "test")
+        return {
+            "Plain LoRA": self.on_charts(workspace, targets="whole", **PLAIN_LORA),
+            "Default": self.on_charts(workspace),
+            "Its warm start, slow paths off": self.on_charts(workspace, slow_paths=False, **WARM_START),
+            "Its warm start, slow paths on": self.on_charts(workspace, **WARM_START),
+            "Base": [self.scores(self.options.tiny or "smolvlm-256m", workspace, test, max_new_tokens=48)],
+        }
+
+    def labels(self):
+        """The adapters' warm start, with the probes' labels dealt out again at random, and with them as they are."""
+        rows = self.chart_rows("train")[1]
+        true, shuffled = (self.chart_workspace(name, rows) for name in ("charts", "shuffled"))
+        if not (shuffled / "curricula").exists():
+            with duckdb.connect(shuffled / "workspace.duckdb") as database:
+                ids, causes = zip(
+                    *database.sql("SELECT sample_id, cause FROM labels ORDER BY 1").fetchall(), strict=True
+                )
+                dealt = list(zip(random.Random(0).sample(causes, len(causes)), ids, strict=True))
+                database.executemany("UPDATE labels SET cause = ? WHERE sample_id = ?", dealt)
+        return {
+            "Shuffled labels": self.on_charts(shuffled, **PLAIN_LORA),
+            "True labels": self.on_charts(true, slow_paths=False, **WARM_START),
+        }
+
+    def scarce(self):
+        """Only the questions about every fifth chart have solutions."""
+        rows = [row | {"solution": None} if n // 5 % 5 else row for n, row in enumerate(self.chart_rows("train")[1])]
+        workspace = self.chart_workspace("scarce", rows)
+        return {"Warm start": self.on_charts(workspace, ppo={"steps": 0}), "Default": self.on_charts(workspace)}
+
+    def real(self, name, train, test):
+        """Only the question, answer, options and image are given."""
+        train, test = (
+            [{key: row[key] for key in ("question", "answer", "choices", "image")} for row in rows]
+            for rows in (train, test)
+        )
+        workspace = self.mined(name, train)
+        test = write_rows(workspace.parent / "test.jsonl", test)
+        variants = {"Default": {}, "LoRA on the bare answers": {"targets": "answers", **PLAIN_LORA}}
+        trained = {
+            variant: [self.trained(workspace, seed, **changes) for seed in self.options.seeds]
+            for variant, changes in variants.items()
+        }
+        models = {"Base": [self.options.tiny or "smolvlm-256m"], **trained}
+        return {variant: [self.scores(model, workspace, test) for model in each] for variant, each in models.items()}
+
+    def tabmwp(self):
+        rows = read_rows(self.options.real_data / "tabmwp" / "train-large.jsonl")
+        return self.real("tabmwp", rows[TABMWP_TRAIN], rows[TABMWP_TEST])
+
+    def chartqa(self):
+        folder = self.options.real_data / "chartqa"
+        return self.real("chartqa", read_rows(folder / "train.jsonl"), read_rows(folder / "test.jsonl"))
 
 
-def print_row(name, score, *more):
-    shares = " / ".join(f"{100 * share:.0f}" for share in score.route_shares or ())
-    cells = [name, f"{score.accuracy:.1%}", f"{score.mean_tokens:.1f}", shares, f"{score.seconds_per_answer:.2f}"]
-    print(f"| {' | '.join([*cells, *more])} |", flush=True)
+def read_rows(file):
+    rows = map(json.loads, file.read_text(encoding="utf-8").splitlines())
+    return [row | {"image": str((file.parent / row["image"]).resolve())} for row in rows]
 
 
-def points(difference):
-    return f"{difference.points:+.1f} ({difference.low:+.1f} to {difference.high:+.1f})"
+def write_rows(file, rows):
+    if not file.exists():
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return file
 
 
-def length_change(before, after, workspace):
-    """With a paired 95% interval, by drawing whole images with replacement."""
-    query = "SELECT group_id, sum(tokens)::INT AS tokens FROM scores WHERE evaluation_id = '{}' AND role = 'model'"
-    old, new = (
-        gpro_data.sql(
-            f"{query.format(each.evaluation_id)} AND NOT seen GROUP BY 1 ORDER BY 1", workspace=workspace
-        ).tokens.to_numpy()
-        for each in (before, after)
-    )
+def length_change(before, after):
+    """With a paired 95% interval, from drawing whole images with replacement."""
+    old, new = (scores.groupby("group_id").tokens.sum().to_numpy() for scores in (before, after))
     draws = np.random.default_rng(0).integers(len(old), size=(10_000, len(old)))
     low, high = np.quantile(new[draws].sum(1) / old[draws].sum(1) - 1, [0.025, 0.975])
     return f"{new.sum() / old.sum() - 1:+.0%} ({low:+.0%} to {high:+.0%})"
 
 
-def unseen(results):
-    return next(result for result in results if not result.seen)
-
-
-def charts(folder, config, others):
-    model, workspace = "smolvlm-256m", folder / "workspace"
-    shared = {"workspace": workspace, "loader": gpro_data.ModelLoader()}
-    train, test = folder / "train.jsonl", folder / "test.jsonl"
-    for file, count, seed in ((train, 120, 1), (test, 100, 3)):
-        if not file.exists():
-            gpro_data.write_charts(file, count, seed)
-    gpro_data.mine(model, train, rollouts=2, max_new_tokens=48, **shared)
-    gpro_data.attribute("probe", **shared)
-    gpro_data.build_curriculum(840, workspace=workspace)
-    variants = {"Warm start": (config, 0), "Warm start + PPO": (config, PPO_STEPS), **others}
-    trained = {name: gpro_data.train(config=c, steps=n, **shared).checkpoint for name, (c, n) in variants.items()}
-
-    whole = unseen(gpro_data.evaluate(trained["Warm start + PPO"], data=test, random_routes=True, **shared))
-    results = {
-        name: unseen(gpro_data.evaluate(checkpoint, data=test, **shared)) for name, checkpoint in trained.items()
+def print_table(part, variants):
+    """Each question's score is averaged over the seeds. Questions that resemble a training row are left out."""
+    unseen = ~pd.concat([scores.seen for seeds in variants.values() for scores in seeds], axis=1).any(axis=1)
+    variants = {name: [scores[unseen] for scores in seeds] for name, seeds in variants.items()}
+    means = {
+        name: pd.concat(seeds).groupby("position").agg({"group_id": "first", "score": "mean", "tokens": "mean"})
+        for name, seeds in variants.items()
     }
-    print_header("Less the base", "Warm start + PPO, less this")
-    print_row("Base", whole.base, "", points(whole.against_base))
-    for name, result in results.items():
-        behind = "" if name == "Warm start + PPO" else points(gpro_data.compare(result, whole, workspace=workspace))
-        print_row(name, result.model, points(result.against_base), behind)
-    print_row("… with random routes", whole.random_routes, "", points(whole.against_random_routes))
-
-
-def real(folder, data, teacher, columns, variants):
-    model, workspace = "smolvlm2-500m", folder / "workspace"
-    shared = {"workspace": workspace, "loader": gpro_data.ModelLoader()}
-    mined = gpro_data.mine(
-        model, data / "train.jsonl", columns=columns, prompt="think", max_new_tokens=TOKEN_CAP, rollouts=2, **shared
-    )
-    labelled = gpro_data.attribute(teacher, **shared)
-    print(f"\n{data.name}: {mined.run.failed} of {mined.run.answered} failed; {teacher} labelled {labelled.causes}")
-    asked = {"data": data / "test.jsonl", "max_new_tokens": TOKEN_CAP, "against": "none", **shared}
-    base = unseen(gpro_data.evaluate(model, prompt="think", **asked))
-    results = {"Base, told to be brief": unseen(gpro_data.evaluate(model, prompt="brief", **asked))}
-    for name, (rows, targets, config) in variants.items():
-        gpro_data.build_curriculum(rows, targets=targets, workspace=workspace)
-        checkpoint = gpro_data.train(config=config, steps=0, **shared).checkpoint
-        results[name] = unseen(gpro_data.evaluate(checkpoint, **asked))
-
-    print_header("Accuracy, less the base", "Length, against the base")
-    print_row("Base", base.model, "", "")
-    for name, result in results.items():
-        change = gpro_data.compare(base, result, workspace=workspace)
-        print_row(name, result.model, points(change), length_change(base, result, workspace))
+    controls = [next(iter(means)), *(name for name in means if name.startswith("LoRA"))]
+    print(f"\n{part}, {unseen.sum()} questions\n")
+    compared = "".join(f" Points minus {name} | Length against {name} |" for name in controls)
+    print(f"| Variant | Accuracy | By seed | Tokens |{compared}\n|---{'|--:' * (3 + 2 * len(controls))}|")
+    for name, mean in means.items():
+        cells = [name, f"{mean.score.mean():.1%}", ", ".join(f"{each.score.mean():.1%}" for each in variants[name])]
+        cells.append(f"{mean.tokens.mean():.1f}")
+        for control in controls:
+            points = difference(list(zip(mean.group_id, mean.score - means[control].score, strict=True)))
+            cells += ["", ""] if name == control else [str(points), length_change(means[control], mean)]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("parts", nargs="+", choices=["charts", "ablations", "tabmwp", "chartqa"])
+    parser.add_argument("parts", nargs="+", choices=["charts", "labels", "scarce", "tabmwp", "chartqa"])
     parser.add_argument("--real-data", type=Path, default=Path())
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of training")
+    parser.add_argument("--dev", action="store_true", help="score the development charts, not the test charts")
+    parser.add_argument("--tiny", metavar="MODEL", help="a few rows and steps with this model, to see that it runs")
     options = parser.parse_args()
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("gpro_data").setLevel(logging.INFO)
+    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+    experiment = Experiment(options)
     for part in options.parts:
-        if part == "charts":
-            charts(options.scratch / "charts", DEFAULT, {})
-        elif part == "ablations":
-            charts(options.scratch / "charts", SHORT, ABLATIONS)
-        elif part == "tabmwp":
-            real(options.scratch / part, options.real_data / part, "probe", {"description": "table"}, TABMWP)
-        else:
-            real(options.scratch / part, options.real_data / part, "smolvlm2-500m", {}, CHARTQA)
+        print_table(part, getattr(experiment, part)())
 
 
 if __name__ == "__main__":

@@ -83,8 +83,8 @@ def invariants(reader, messages, ask, tokens):
 
     def gap(gpr, completions, rows):
         chosen = [completions[row] for row in rows]
-        responses, traces = [each.tokens for each in chosen], [each.trace for each in chosen]
-        scores = replay(Scorer(backbone, gpr), [contexts[row] for row in rows], responses, traces, 1)
+        traces = [each.trace for each in chosen]
+        scores = replay(Scorer(backbone, gpr), [contexts[row] for row in rows], chosen, 1)
         return max(
             float((getattr(scores, name).cpu() - torch.cat([getattr(trace, name) for trace in traces])).abs().mean())
             for name in ("log_probs", "route_log_probs")
@@ -171,7 +171,9 @@ def benchmark(size, options, device):
         decoding_speed(reader, messages[0], ask, batch, options.tokens)
 
     examples = [Example(question, Kind.REASONING, ()) for question in questions]
-    config = TrainConfig().changed(ppo={"batch_size": options.questions})
+    config = TrainConfig(tune=options.tune).changed(
+        ppo={"batch_size": options.questions, "screening_rollouts": 0}  # Random weights are never right.
+    )
     trainer = Trainer(Policy(reader), examples, ask, config, ProcessGroup())
     seconds, memory = timed(lambda: PPO(trainer).step(0), device)
     print(f"  {trainer.config.runtime}")
@@ -188,6 +190,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=256, help="decoded for the speeds")
     parser.add_argument("--questions", type=int, default=24, help="in the PPO step")
     parser.add_argument("--cap", type=int, default=2048, help="tokens of each rollout")
+    parser.add_argument("--tune", choices=["lora", "gpr"], default="lora", help="in the PPO step")
     options, device, held = parser.parse_args(), pick_device(), []
     if device.type == "cpu" and options.sizes != ["tiny"]:
         sys.exit("The full sizes need a GPU. Here, give --sizes tiny.")

@@ -20,7 +20,7 @@ from support.tiny_models import save_guessing_student
 from support.training import colour_questions, write_rows
 
 SEEDS, COST_WEIGHTS = (0, 1, 2), (0.1, 0.7)
-CONFIG = gpro_data.TrainConfig().changed(
+CONFIG = gpro_data.TrainConfig(tune="gpr").changed(
     warm_start={"epochs": 0},
     ppo={"steps": 60, "batch_size": 16, "learning_rate": 5e-3, "controller_learning_rate": 5e-3, "validations": 0},
 )

@@ -21,9 +21,8 @@ from . import score_views, views
 log = logging.getLogger(__name__)
 
 TOKEN_CAP = 48
-CURRICULUM_ROWS_PER_CHART = 7
 CHARTS_PER_PPO_STEP = 30
-QUICK = TrainConfig().changed(warm_start={"epochs": 2})  # Half of what so small a curriculum would get.
+QUICK = TrainConfig().changed(warm_start={"epochs": 2, "gpr_epochs": 0.5})  # Half of the defaults.
 
 
 def run_demo(workspace: Path | None, model: str, charts: int) -> None:
@@ -48,7 +47,7 @@ def run_demo(workspace: Path | None, model: str, charts: int) -> None:
     labelled = attribute("probe", workspace=root, loader=loader)
 
     log.info("3/5 Building a curriculum.")
-    build_curriculum(CURRICULUM_ROWS_PER_CHART * charts, workspace=root)
+    build_curriculum(workspace=root, loader=loader)
 
     log.info("4/5 Training.")
     trained = train(config=QUICK, steps=max(1, charts // CHARTS_PER_PPO_STEP), workspace=root, loader=loader)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.records import Cause, diagnosed
+from ..core.records import Cause
 from ..remote.prices import dollars_text
 from .terminal import print_table
 from .views import command, counted, show_causes
@@ -50,8 +50,7 @@ def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
         print(f"{result.remaining:,} of {result.run.failed:,} failures remain unlabelled. {advice}")
     if result.workspace_spending:
         print(f"This workspace has spent {dollars_text(result.workspace_spending)}.")
-    if usable := diagnosed(result.run.causes):
-        print("Next:", command(f"build-curriculum --size {min(30_000, usable * 5 // 4)}", workspace))
+    print("Next:", command("build-curriculum", workspace))
 
 
 def show_audit(result: "AuditResult") -> None:

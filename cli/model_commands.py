@@ -22,6 +22,10 @@ from .options import (
 
 app = typer.Typer()
 Checkpoint = Annotated[str, typer.Option(help="A checkpoint, `latest`, an alias, a hub id or a folder.")]
+SlowPaths = Annotated[
+    bool | None,
+    typer.Option("--slow-paths/--no-slow-paths", help="Switch a checkpoint's GPR modules. Default: as it scored best."),
+]
 
 
 @app.command()
@@ -48,6 +52,7 @@ def evaluate(
     random_routes: Annotated[
         bool, typer.Option("--random-routes", help="Add a control that draws routes at each layer's own shares.")
     ] = False,
+    slow_paths: SlowPaths = None,
     prompt: StudentPrompt = None,
     max_new_tokens: MaxNewTokens = None,
     max_pixels: MaxPixels = None,
@@ -76,6 +81,7 @@ def evaluate(
         limit=limit,
         against=against,
         random_routes=random_routes,
+        slow_paths=slow_paths,
         prompt=prompt,
         max_new_tokens=max_new_tokens,
         max_pixels=max_pixels,
@@ -95,6 +101,7 @@ def ask(
     question: Annotated[str, typer.Argument(help="It is put into the model's own prompt.")],
     image: Annotated[list[Path] | None, typer.Option(exists=True, dir_okay=False, help="Repeatable.")] = None,
     model: Checkpoint = "latest",
+    slow_paths: SlowPaths = None,
     prompt: StudentPrompt = None,
     max_new_tokens: MaxNewTokens = None,
     as_json: AsJson = False,
@@ -104,7 +111,8 @@ def ask(
     from ..models.assistant import load
     from . import score_views, terminal
 
-    reply = load(model, prompt=prompt, max_new_tokens=max_new_tokens, workspace=workspace).ask(question, image or ())
+    assistant = load(model, prompt=prompt, max_new_tokens=max_new_tokens, slow_paths=slow_paths, workspace=workspace)
+    reply = assistant.ask(question, image or ())
     (terminal.print_json if as_json else score_views.show_answer)(reply)
 
 
@@ -113,9 +121,10 @@ def serve(
     model: Checkpoint = "latest",
     host: Annotated[str, typer.Option(help="Any but this machine's own needs GPRO_SERVER_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    slow_paths: SlowPaths = None,
     workspace: Workspace = None,
 ) -> None:
     """Put a checkpoint behind an OpenAI-compatible chat endpoint."""
     from ..serving.server import serve
 
-    serve(model, host=host, port=port, workspace=workspace)
+    serve(model, host=host, port=port, slow_paths=slow_paths, workspace=workspace)

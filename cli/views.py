@@ -4,10 +4,9 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ..core.records import DIAGNOSES, Cause, Route, diagnosed
+from ..core.records import DIAGNOSES, Cause, diagnosed
 from .terminal import print_table
 
 if TYPE_CHECKING:
@@ -16,6 +15,17 @@ if TYPE_CHECKING:
     from ..reporting.status import Status
     from ..store.summaries import RunSummary, SourceSummary
     from ..training.run import TrainResult
+
+
+_ORIGINS = {
+    "teacher": "The teacher's solution",
+    "data": "The data's solution",
+    "student": "The student's own right working",
+    "hinted student": "The student's working, given the gold as a hint",
+    "reading": "A short reading of the answer",
+    "answer": "The answer alone",
+    "none": "None, so only PPO trains on it",
+}
 
 
 def short_path(path: str | Path) -> str:
@@ -87,9 +97,13 @@ def show_causes(causes: Mapping[str, int]) -> None:
 def show_mined(result: "MineResult", workspace: Path | None) -> None:
     show_sources(result.sources)
     show_runs([result.run])
-    if result.run.failed:
-        teacher = "probe" if any(source.probeable for source in result.sources) else "gpt-4"
-        print("Next:", command(f"attribute --teacher {teacher}", workspace))
+    if not result.run.failed:
+        return
+    if any(source.probeable for source in result.sources):
+        print("Next:", command("attribute --teacher probe", workspace))
+    else:
+        print("Next:", command("attribute --teacher gpt-4", workspace))
+        print("Or, without labels:", command("build-curriculum", workspace))
 
 
 def show_curriculum(result: "CurriculumResult", workspace: Path | None) -> None:
@@ -98,6 +112,10 @@ def show_curriculum(result: "CurriculumResult", workspace: Path | None) -> None:
         ["Kind", "Rows", "Share"],
         ([k, f"{n:,}", f"{n / manifest.rows:.0%}"] for k, n in manifest.kinds.items()),
     )
+    origins = ([_ORIGINS[origin], f"{rows:,}"] for origin, rows in manifest.target_origins.items())
+    print_table(["Target", "Rows"], origins)
+    if manifest.look_ups:
+        print(f"The facts of perception failures add {manifest.look_ups:,} look-up questions to the warm start.")
     print(
         f"Wrote {manifest.rows:,} rows ({manifest.distinct_rows:,} distinct), and {manifest.validation_rows:,} for "
         f"validation, to {short_path(result.folder)}"
@@ -108,23 +126,31 @@ def show_curriculum(result: "CurriculumResult", workspace: Path | None) -> None:
 
 
 def show_trained(result: "TrainResult", workspace: Path | None) -> None:
-    rows = []
-    for name, steps, metric in (("Warm start", result.warm_start, "loss"), ("PPO", result.ppo, "reward")):
-        if logged := [step for step in steps if metric in step]:
-            part = max(1, len(logged) // 5)
-            first, last = (fmean(step[metric] for step in some) for some in (logged[:part], logged[-part:]))
-            shares = [fmean(step[f"{route.name.lower()}_share"] for step in logged[-part:]) for route in Route]
-            rows.append([name, len(steps), f"{metric} {first:.2f} -> {last:.2f}", shares_text(shares)])
-    print_table(["Phase", "Steps", "First -> last fifth", "Fast / perception / reasoning"], rows)
-    kept, scores = result.outcome.ppo_step, result.outcome.validation
-    if scores:
-        print(
-            f"Kept the weights after {f'PPO step {kept}' if kept else 'the warm start'}, the best on "
-            f"{scores['rows']:.0f} validation rows: {scores['accuracy']:.1%} right, against "
-            f"{result.validation[0]['accuracy']:.1%} before PPO."
+    outcome = result.outcome
+    if outcome.stages:
+        print(f"On {outcome.validation['rows']:,.0f} validation rows:\n")
+        print_table(
+            ["Stage", "Compared with", "Accuracy", "Tokens", "Points gained (95% interval)", ""],
+            (
+                [
+                    stage.name + " (kept)" * stage.kept,
+                    stage.against or "",
+                    f"{stage.accuracy:.1%}",
+                    f"{stage.length:.1f}",
+                    stage.change or "",
+                    "noise" if stage.change and stage.change.is_noise else "",
+                ]
+                for stage in outcome.stages
+            ),
+            left=2,
         )
-        if scores["fast_share"] == 1:
-            print("Every token took the fast path there, so the GPR modules change nothing.")
+    else:
+        print(f"Trained for {len(result.warm_start):,} warm-start steps and {len(result.ppo):,} PPO steps.")
+    if outcome.note:
+        print(outcome.note)
+    if (gain := outcome.gain) and outcome.ppo_step is not None:
+        verdict = "These rows cannot tell that from noise" if gain.is_noise else "These rows also chose the stage"
+        print(f"The kept stage gains {gain} points on the starting model. {verdict}, so test it on others.")
     print(f"Checkpoint: {short_path(result.checkpoint)}")
     print("Next:", command(f"evaluate --model {shlex.quote(short_path(result.checkpoint))}", workspace))
 

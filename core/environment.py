@@ -15,6 +15,7 @@ class Environment(BaseSettings):
     device: str | None = Field(default=None, alias="GPRO_DEVICE", pattern=r"^(cpu|cuda(:\d+)?)$")
     dtype: Literal["float32", "bfloat16"] | None = Field(default=None, alias="GPRO_DTYPE")
     cuda_graphs: bool = Field(default=True, alias="GPRO_CUDA_GRAPHS")
+    feature_cache_gb: float = Field(default=20, alias="GPRO_FEATURE_CACHE_GB", ge=0)
     # Set by torchrun, `accelerate launch` and `train` itself, for each process of a training run.
     rank: int = Field(default=0, alias="RANK", ge=0)
     world_size: int = Field(default=1, alias="WORLD_SIZE", gt=0)

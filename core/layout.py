@@ -64,6 +64,10 @@ class Layout:
         return self.root / f"images-{content_key(source)[:12]}.changed"
 
     @property
+    def features(self) -> Path:
+        return self.root / "features"
+
+    @property
     def teachers_file(self) -> Path:
         return self.root / "teachers.toml"
 

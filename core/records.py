@@ -24,6 +24,7 @@ class Kind(StrEnum):
 
     PERCEPTION = "perception"
     REASONING = "reasoning"
+    UNLABELLED = "unlabelled"  # A failure that has no cause yet.
     SOLVED = "solved"
 
 

@@ -24,7 +24,7 @@ CARD_FILE = "README.md"
 ROWS_PER_GROUP = 32
 
 Order = Literal["shuffled", "easy-first", "hard-first"]
-TargetStyle = Literal["whole", "condensed", "answers"]
+TargetStyle = Literal["auto", "whole", "condensed", "answers"]
 
 SCHEMA = pa.schema(
     [
@@ -38,6 +38,7 @@ SCHEMA = pa.schema(
         ("kind", pa.string()),
         ("pass_rate", pa.float64()),
         ("targets", pa.list_(pa.struct([("text", pa.string()), ("origin", pa.string())]))),
+        ("look_ups", pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "target")]))),
         ("image_digests", pa.list_(pa.string())),
         ("image_phashes", pa.list_(pa.string())),
         ("images", pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))),
@@ -59,7 +60,7 @@ class Manifest(StrictModel):
     model_key: str = ""  # For a folder, what its place is noted under.
     ask: AskSettings
     seed: int
-    order: Order = "shuffled"
+    order: Order
     rows: int
     distinct_rows: int
     kinds: dict[str, int]
@@ -68,13 +69,16 @@ class Manifest(StrictModel):
     decontamination: dict[str, Decontamination]  # By source.
     notes: list[str]
     files: dict[str, list[str]]  # By split.
-    validation_rows: int = 0
-    prompt_hash: str = ""
-    teacher_keys: dict[str, list[str]] = {}  # Hashes of each teacher's model, prompt and settings.
-    licences: dict[str, str] = {}  # By source.
-    selection: dict[str, float] = {}
-    targets: TargetStyle = "whole"
-    exports: dict[str, list[str]] = {}  # Files, by format.
+    validation_rows: int
+    prompt_hash: str
+    teacher_keys: dict[str, list[str]]  # Hashes of each teacher's model, prompt and settings.
+    licences: dict[str, str]  # By source.
+    selection: dict[str, float]
+    targets: TargetStyle
+    exports: dict[str, list[str]]  # Files, by format.
+    # Format 1 has neither.
+    target_origins: dict[str, int] = {}  # Training rows, by where their first target came from.
+    look_ups: int = 0
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,7 @@ class Example:
     kind: Kind
     targets: tuple[str, ...]
     phashes: tuple[str, ...] = ()
+    look_ups: tuple["Example", ...] = ()  # Readings of its images, for the warm start.
 
 
 def read_manifest(folder: Path, layout: Layout | None = None) -> Manifest:
@@ -119,7 +124,11 @@ def read_examples(folder: Path, files: Sequence[str]) -> list[Example]:
             answers = (row["answer"], *row["also_accepted"])
             question = Question(row["question"], answers, tuple(row["choices"]), pictures)
             targets = tuple(target["text"] for target in row["targets"])
-            examples.append(Example(question, Kind(row["kind"]), targets, tuple(row.get("image_phashes", ()))))
+            look_ups = tuple(
+                Example(Question(each["question"], (each["answer"],), (), pictures), Kind.PERCEPTION, (each["target"],))
+                for each in row.get("look_ups", ())  # Format 1 has none.
+            )
+            examples.append(Example(question, Kind(row["kind"]), targets, tuple(row["image_phashes"]), look_ups))
     return examples
 
 

@@ -39,6 +39,7 @@ def evaluate(
     limit: int | None = None,
     against: PathLike | None = None,
     random_routes: bool = False,
+    slow_paths: bool | None = None,
     prompt: str | None = None,
     max_new_tokens: int | None = None,
     max_pixels: int | None = None,
@@ -77,6 +78,7 @@ def evaluate(
         engine = choose_engine(model, layout, EngineOptions(servers, concurrency, ray, loader))
         if random_routes and (engine.spec.base is None or ray):
             raise UsageError("--random-routes needs a GPR checkpoint, run without --ray.")
+        engine = replace(engine, spec=engine.spec.with_slow_paths(True if random_routes else slow_paths))
         ask = engine.spec.asked(prompt, max_new_tokens, max_pixels)
         baseline = _baseline(engine.spec, against, ask, layout)
         eval_sets = [benchmark_eval_set(text, limit) for text in named]
@@ -109,7 +111,7 @@ def _default_eval_set(store: Store, limit: int | None) -> EvalSet:
         examples = read_examples(folder, read_manifest(folder).files.get("validation", []))
         ids = [example.question.sample_id for example in examples]
         if ids and (eval_set := workspace_eval_set(store, VALIDATION, ids, limit)).items:
-            note = "No rows are held out. These were not trained on, but chose the weights, and are mostly failures."
+            note = "No rows are held out, so these are the validation rows. They chose the weights, so scores are high."
             return replace(eval_set, notes=[note])
     raise GproError("No rows are held out. Give --benchmark or --data, or run `gpro-data ingest --holdout 0.1`.")
 

@@ -1,6 +1,5 @@
 """Accuracy, length and routes from stored marks, and the paired difference between two models."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ from ..core.errors import UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
 from ..core.records import Route
+from ..core.statistics import Difference as Difference
+from ..core.statistics import difference
 from ..store.database import Store
 from ..store.runs import Run
 from ..store.spool import Row
@@ -42,17 +43,6 @@ class Score:
     not_asked: int
     ungraded: int  # The grader failed on these answers, so they are in no accuracy.
     grader_accuracy: float | None  # Where `accuracy` follows a benchmark's own rule.
-
-
-@dataclass(frozen=True)
-class Difference:
-    """In points of accuracy, on the same questions, with a 95% interval."""
-
-    points: float
-    low: float
-    high: float
-    fixed: int
-    broken: int
 
 
 @dataclass(frozen=True)
@@ -112,20 +102,9 @@ def score_of(marks: Sequence[Row]) -> Score:
 
 
 def paired_difference(before: Sequence[Row], after: Sequence[Row]) -> Difference | None:
-    """Questions about one image rise and fall together, so the interval treats each group as one draw."""
     earlier = {mark["position"]: mark["score"] for mark in before if mark["score"] is not None}
     pairs = [mark for mark in after if mark["score"] is not None and mark["position"] in earlier]
-    if not (changes := [mark["score"] - earlier[mark["position"]] for mark in pairs]):
-        return None
-    mean, residuals = fmean(changes), defaultdict[str, float](float)
-    for mark, change in zip(pairs, changes, strict=True):
-        residuals[mark["group_id"]] += change - mean
-    draws = len(residuals)
-    variance = sum(value**2 for value in residuals.values()) * draws / (draws - 1) if draws > 1 else math.inf
-    # Student's t, to within 2% from 4 draws on. The floor keeps a few equal changes from looking certain.
-    margin = (1.96 + 2.4 / max(draws - 2, 0.2)) * max(math.sqrt(variance), 1) / len(changes)
-    fixed, broken = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
-    return Difference(100 * mean, 100 * max(mean - margin, -1), 100 * min(mean + margin, 1), fixed, broken)
+    return difference([(mark["group_id"], mark["score"] - earlier[mark["position"]]) for mark in pairs])
 
 
 def compare(before: Evaluation, after: Evaluation, *, workspace: PathLike | None = None) -> Difference | None:

@@ -169,7 +169,7 @@ class LocalBackend:
             else:
                 replies = (reply_of(self._policy, completion) for completion in completions)
                 asked = [(job.task, job.rollout, reply) for job, reply in zip(batch, replies, strict=True)]
-                futures.append(grader.submit(_grade, deliver, asked))
+                futures.append(grader.submit(_grade, deliver, asked, self._policy.reader.take_saved_seconds()))
         return futures
 
 
@@ -180,8 +180,9 @@ def _rollouts(jobs: Sequence[_Job], graded: Sequence[Future[list[Attempt]]]) -> 
     return [job._replace(rollout=rollout) for job in wanting for rollout in job.task.rollouts]
 
 
-def _grade(deliver: Deliver, asked: Sequence[tuple[Task, int, Reply]]) -> list[Attempt]:
-    attempts = [Attempt.graded(task.question, rollout, reply) for task, rollout, reply in asked]
+def _grade(deliver: Deliver, asked: Sequence[tuple[Task, int, Reply]], saved_seconds: float) -> list[Attempt]:
+    graded = (Attempt.graded(task.question, rollout, reply) for task, rollout, reply in asked)
+    attempts = [replace(attempt, saved_seconds=saved_seconds / len(asked)) for attempt in graded]
     deliver(attempts, 0)
     return attempts
 

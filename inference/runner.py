@@ -126,7 +126,7 @@ def _response_row(run_id: str, answer: Answer, details: bool, seconds: float) ->
         "finish_reason": reply.finish_reason,
         "tokens": reply.tokens,
         "route_counts": reply.route_counts,
-        "seconds": seconds,
+        "seconds": seconds + answer.saved_seconds,
         "temperature_refused": answer.temperature_refused,
     } | ({"pieces": reply.pieces, "routes": reply.routes} if details else {})
 

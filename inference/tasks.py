@@ -37,6 +37,8 @@ class Answer:
     rollout: int
     reply: Reply
     temperature_refused: bool = field(default=False, kw_only=True)
+    # Its part of the time that cached image features saved. It counts, or the model that is timed second would win.
+    saved_seconds: float = field(default=0.0, kw_only=True)
 
 
 @dataclass(frozen=True)

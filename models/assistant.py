@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image
@@ -81,12 +81,15 @@ def load(
     base: PathLike | None = None,
     prompt: str | None = None,
     max_new_tokens: int | None = None,
+    slow_paths: bool | None = None,
     workspace: PathLike | None = None,
 ) -> Assistant:
     """Open a checkpoint's folder or hub id, `latest`, or a base model. No pickled code is run.
 
     `base` is where a checkpoint's base model is, if that is a folder which this machine has not met yet.
+    `slow_paths` switches its GPR modules on or off. By default they are as they scored best in training.
     """
-    spec = resolve_model(model, Layout.at(workspace), base=base)
+    spec = resolve_model(model, Layout.at(workspace), base=base).with_slow_paths(slow_paths)
+    spec = replace(spec, feature_folder=None)  # What people ask about is not kept.
     settings = spec.asked(prompt, max_new_tokens)
     return Assistant(spec.name, ModelLoader().load(spec), settings)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +53,16 @@ class ModelSpec:
     identity: str  # Differs whenever the weights do, and survives moving a folder.
     ask: AskSettings  # How it is asked unless the user says otherwise.
     base: "ModelSpec | None" = None  # For a GPR checkpoint, the model under it.
+    slow_paths: bool = False  # Whether a checkpoint's GPR modules are used.
+    feature_folder: Path | None = field(default=None, compare=False)  # Where its image features are cached.
+
+    def with_slow_paths(self, on: bool | None) -> "ModelSpec":
+        """None leaves them as they are."""
+        if on is None or on == self.slow_paths:
+            return self
+        if self.base is None or not read_checkpoint_description(Path(self.location)).paths:
+            raise UsageError(f"{self.name} has no GPR modules, so it has no slow paths to switch on.")
+        return replace(self, slow_paths=on, identity=_fingerprint(Path(self.location), slow_paths_off=not on))
 
     def asked(
         self, prompt: str | None = None, max_new_tokens: int | None = None, max_pixels: int | None = None
@@ -76,7 +86,12 @@ class ModelSpec:
 
 def resolve_model(model: PathLike, layout: Layout, *, base: PathLike | None = None) -> ModelSpec:
     """Resolve an alias, a hub id, a model folder, a checkpoint folder or `latest`."""
-    name = os.fspath(model)
+    spec = _resolve(os.fspath(model), layout, base)
+    under = spec.base and replace(spec.base, feature_folder=layout.features)
+    return replace(spec, base=under, feature_folder=layout.features)
+
+
+def _resolve(name: str, layout: Layout, base: PathLike | None) -> ModelSpec:
     if name == LATEST_CHECKPOINT:
         if (latest := layout.checkpoints.latest()) is None:
             raise GproError(f"{layout.root} has no checkpoint yet. Run `gpro-data train` first.")
@@ -159,9 +174,10 @@ def _checkpoint(folder: Path, given_base: PathLike | None) -> ModelSpec:
         base,
         name=str(folder),
         location=str(folder),
-        identity=_fingerprint(folder),
+        identity=_fingerprint(folder, slow_paths_off=not description.slow_paths),
         ask=description.ask,
         base=base,
+        slow_paths=description.slow_paths and bool(description.paths),
     )
 
 
@@ -188,7 +204,7 @@ def _thinking_ask(fit: ImageFit) -> AskSettings:
     return AskSettings(prompt=builtin_template("think"), max_new_tokens=2048, image_fit=fit)
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(folder: Path, *, slow_paths_off: bool = False) -> str:
     """Hash the description and 256 stretches of each weights file: hashing 150 GB whole would take minutes."""
     weights = sorted(folder.glob("*.safetensors"))
     if not weights:
@@ -196,7 +212,7 @@ def _fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
     if (folder / DESCRIPTION_FILE).is_file():
         described = read_checkpoint_description(folder)
-        digest.update(f"{described.base_identity} {described.sample_routes}".encode())
+        digest.update(f"{described.base_identity} {'off' if slow_paths_off else described.sample_routes}".encode())
     else:
         digest.update((folder / "config.json").read_bytes())
     for path in weights:

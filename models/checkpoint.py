@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from ..core.settings import AskSettings, StrictModel, read_description
+from ..core.statistics import Difference
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Not config.json and model.safetensors: a stock loader must fail here, not quietly load the base alone.
 DESCRIPTION_FILE = "gpro.json"
 WEIGHTS_FILE = "gpr.safetensors"
@@ -27,14 +28,25 @@ class GPRShape(StrictModel):
     paths: tuple[SlowPath, ...] = ("perception", "reasoning")
 
     @classmethod
-    def for_decoder(cls, hidden_size: int, layer_count: int) -> Self:
-        """Alternate layers, with widths that grow with the model, as far as lets 7B train on a 24 GB card."""
+    def for_decoder(cls, hidden_size: int, layer_count: int, spacing: int = 2) -> Self:
+        """The widths grow with the model, as far as lets a 7B model train on a 24 GB card."""
         return cls(
             hidden_size=hidden_size,
-            layers=tuple(range(1, layer_count, 2)),
+            layers=tuple(range(min(spacing, layer_count) - 1, layer_count, spacing)),
             path_width=min(256, 64 * max(1, hidden_size // 512)),
             controller_width=32 * max(1, hidden_size // 1024),
         )
+
+
+class StageScore(StrictModel):
+    """One stage of training on the validation rows. `change` is its accuracy minus that of the stage `against`."""
+
+    name: str
+    accuracy: float
+    length: float
+    kept: bool
+    against: str | None = None
+    change: Difference | None = None
 
 
 class TrainOutcome(StrictModel):
@@ -43,20 +55,31 @@ class TrainOutcome(StrictModel):
     ppo_step: int | None = None
     validation: dict[str, float] = {}  # Of the kept weights.
     stopped_early: str | None = None
+    stages: tuple[StageScore, ...] = ()  # The starting model comes first.
+    gain: Difference | None = None  # Of the kept weights over the starting model.
+    note: str | None = None  # What a reader of these scores must know.
 
 
 class CheckpointDescription(StrictModel):
     format_version: int = FORMAT_VERSION
     base_model: str
     base_identity: str
-    shape: GPRShape
-    tune: Tune = "gpr"
-    lora_rank: int | None = Field(default=None, gt=0)
+    shape: GPRShape | None
+    slow_paths: bool = True  # Whether the GPR modules are used, unless the user says otherwise.
+    tune: Tune
+    lora_rank: int | None = Field(gt=0)
+    lora_vision: bool = False
     sample_routes: bool
     ask: AskSettings
     curriculum_id: str
+    parent: str | None = None  # The name of the checkpoint that training started from.
     train_config: dict[str, Any]
-    outcome: TrainOutcome = TrainOutcome()
+    outcome: TrainOutcome
+
+    @property
+    def paths(self) -> tuple[SlowPath, ...]:
+        """Format 1 gives plain LoRA a shape without paths."""
+        return self.shape.paths if self.shape else ()
 
 
 def read_checkpoint_description(folder: Path) -> CheckpointDescription:

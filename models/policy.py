@@ -6,7 +6,10 @@ from pathlib import Path
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backbone.layers import tuned_weights, with_lora
+from ..core.environment import read_environment
+from ..core.hashing import content_key
+from .backbone.feature_cache import FeatureCache
+from .backbone.lora import tuned_weights, with_lora
 from .backbone.model import Backbone, load_backbone
 from .backbone.prefill import PromptReader
 from .catalog import ModelSpec
@@ -51,19 +54,24 @@ def load_reader(spec: ModelSpec) -> PromptReader:
     """The base model; with a fully tuned checkpoint's layers in place of its own, as two sets might not fit."""
     backbone, folder = load_backbone(spec.base or spec), Path(spec.location)
     if spec.base is not None and read_checkpoint_description(folder).tune == "full":
-        load_weights(folder / DECODER_FILE, tuned_weights(backbone.stack, "full"))
+        load_weights(folder / DECODER_FILE, tuned_weights(backbone, "full"))
     return PromptReader(backbone, min(MAX_CACHE_BYTES, free_bytes(backbone.device) // 4))
 
 
 def load_policy(spec: ModelSpec, reader: PromptReader) -> Policy:
     """What a checkpoint adds to the model that `reader` holds, which stays as it is."""
+    encoder = content_key((spec.base or spec).identity, reader.backbone.device.type, str(reader.backbone.dtype))
+    max_bytes = 1e9 * read_environment().feature_cache_gb
+    reader.disk_cache = FeatureCache(spec.feature_folder, encoder, max_bytes) if spec.feature_folder else None
     if spec.base is None:
         return Policy(reader)
     description = read_checkpoint_description(folder := Path(spec.location))
     if description.lora_rank is not None:
-        stack = with_lora(reader.backbone.stack, description.lora_rank).requires_grad_(False)
-        load_weights(folder / DECODER_FILE, tuned_weights(stack, "lora"))
-        reader = reader.fork(reader.backbone.with_stack(stack, in_training=False))
+        adapted = with_lora(reader.backbone, description.lora_rank, vision=description.lora_vision)
+        load_weights(folder / DECODER_FILE, tuned_weights(adapted, "lora"))
+        reader = reader.fork(adapted)
+    if description.shape is None or not spec.slow_paths:
+        return Policy(reader)
     gpr = GPRModules(description.shape).to(reader.backbone.device)
     load_weights(folder / WEIGHTS_FILE, dict(gpr.named_parameters()))
     return Policy(reader, gpr, description.sample_routes)

@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..core.iterables import distinct_by
+from ..core.records import Route
 from .backbone.attention import Packing
-from .backbone.kv_cache import PrefixCache, PromptsThenResponses
+from .backbone.kv_cache import PrefixCache, PrefixTree
 from .backbone.model import Backbone
 from .backbone.prefill import Context, embed_prompts
+from .backbone.tokenizer import PromptTokens
 from .gpr.modules import GPRModules, RouteChoice, Router
 from .policy import token_log_probs, uncertainty_of
 
@@ -24,7 +26,7 @@ class Scores:
     """Packed: the tokens of the first response, then of the second, and so on."""
 
     log_probs: Tensor  # [tokens]
-    routes: Tensor  # [tokens, layers]
+    routes: Tensor  # [tokens, layers]. With the slow paths off, there are no layers.
     route_distributions: Tensor  # [tokens, layers, 3] log-probabilities
     states: Tensor | None  # [tokens, hidden] what each token was predicted from, without gradients
 
@@ -47,7 +49,7 @@ class Scorer:
     """A model's weights, for passes over given responses. `recompute` is gradient checkpointing."""
 
     backbone: Backbone
-    gpr: GPRModules
+    gpr: GPRModules | None
     recompute: bool = False
 
     @property
@@ -58,9 +60,10 @@ class Scorer:
         self,
         contexts: Sequence[Context],
         responses: Sequence[Sequence[int]],
-        choice: RouteChoice,
+        choice: RouteChoice | None = None,
         temperature: float = 1.0,
     ) -> Scores:
+        """With no `choice` of routes, the slow paths are off."""
         hidden, router = self._run(contexts, responses, choice)
         targets = torch.tensor([token for response in responses for token in response], device=hidden.device)
 
@@ -72,6 +75,9 @@ class Scorer:
         else:
             chunks = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
             log_probs = torch.cat([checkpoint(read_out, *chunk, use_reentrant=False) for chunk in chunks])
+        if router is None:
+            no_layers = log_probs.new_zeros(len(targets), 0, len(Route))
+            return Scores(log_probs, no_layers[..., 0].long(), no_layers, hidden.detach())
         return Scores(log_probs, *router.finish(), hidden.detach())
 
     @torch.no_grad()
@@ -86,8 +92,8 @@ class Scorer:
         return torch.cat([uncertainty_of(token_log_probs(self.backbone.logits(chunk), 1)) for chunk in chunks])
 
     def _run(
-        self, contexts: Sequence[Context], responses: Sequence[Sequence[int]], choice: RouteChoice
-    ) -> tuple[Tensor, Router]:
+        self, contexts: Sequence[Context], responses: Sequence[Sequence[int]], choice: RouteChoice | None
+    ) -> tuple[Tensor, Router | None]:
         backbone, device = self.backbone, self.backbone.device
         inputs: list[int] = []
         places: list[int] = []
@@ -97,24 +103,41 @@ class Scorer:
         hidden = backbone.embed(torch.tensor(inputs, device=device))
         positions = torch.tensor(places, device=device).expand(3, -1)
         packing = Packing([len(response) for response in responses], device)
-        router = Router(self.gpr, contexts, packing, choice)
+        router = None if self.gpr is None or choice is None else Router(self.gpr, contexts, packing, choice)
         distinct, numbers = distinct_by(contexts, id)
         prompt_of_row = torch.tensor(numbers, device=device)
         recompute = self.recompute and torch.is_grad_enabled()
-        if not backbone.in_training:  # Each prompt's keys and values are constants, so only responses are run.
+        if all(
+            context.segments for context in distinct
+        ):  # Each prompt's keys and values are constants, so only responses are run.
             cache = PrefixCache(
                 backbone.cache_shape, packing, [context.segments for context in distinct], prompt_of_row
             )
             return backbone.run_layers(hidden, positions, cache, router, (), recompute), router
 
-        prompts = Packing([context.length - 1 for context in distinct], device)
-        before, early, deep = embed_prompts(backbone, [(each.prompt, 0, each.length - 1) for each in distinct])
+        # Each prompt is cut after its last image, so that questions about one image share that part.
+        prompts = [context.prompt for context in distinct]
+        heads, head_of_prompt = distinct_by(prompts, _head)
+        levels = [[(each, 0, each.images_end) for each in heads], [(p, p.images_end, len(p.ids) - 1) for p in prompts]]
+        parents = [[0] * len(heads), head_of_prompt]
+        if not any(each.images for each in prompts):
+            levels, parents = levels[1:], [[0] * len(prompts)]
+        tree = [
+            (Packing([end - start for _, start, end in level], device), torch.tensor(rows, device=device))
+            for level, rows in zip(levels, parents, strict=True)
+        ]
+        before, early, deep = embed_prompts(backbone, [stretch for level in levels for stretch in level])
         output = backbone.run_layers(
             torch.cat([before, hidden]),
             torch.cat([early, positions], -1),
-            PromptsThenResponses(backbone.cache_shape, prompts, packing, prompt_of_row),
+            PrefixTree(backbone.cache_shape, [*tree, (packing, prompt_of_row)]),
             router,
             [torch.cat([level, torch.zeros_like(hidden)]) for level in deep],
             recompute,
         )
         return output[len(before) :], router
+
+
+def _head(prompt: PromptTokens) -> tuple[int, ...]:
+    """Equal for prompts that are the same up to the end of their images."""
+    return *prompt.ids[: prompt.images_end], *(id(features) for _, features in prompt.images)

@@ -39,7 +39,7 @@ def training_curves(result: TrainResult) -> dict[str, str]:
 
     warm, ppo = result.warm_start, result.ppo
     plots: Mapping[str, tuple[list[Line], bool]] = {
-        "Warm start: loss a token": ([("", warm, "loss", _INK)], False),
+        "Warm start: loss per token": ([("", warm, "loss", _INK)], False),
         "Warm start: slow routes": (slow_shares(warm), True),
         "PPO: right answers": (
             [
@@ -49,7 +49,7 @@ def training_curves(result: TrainResult) -> dict[str, str]:
             True,
         ),
         "PPO: slow routes": (slow_shares(ppo), True),
-        "PPO: tokens a response": ([("", ppo, "length", _INK)], False),
+        "PPO: tokens per response": ([("", ppo, "length", _INK)], False),
         "PPO: KL from the warm start": ([("tokens", ppo, "token_kl", _INK), ("routes", ppo, "route_kl", _GOOD)], False),
     }
     return {title: url for title, (lines, percent) in plots.items() if (url := _plot(lines, percent))}

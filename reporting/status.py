@@ -34,10 +34,10 @@ def status(*, workspace: PathLike | None = None) -> Status:
     curriculum, checkpoint = layout.curricula.latest(), layout.checkpoints.latest()
     if not runs and not curriculum and not checkpoint:
         next_command = "mine --model MODEL" + ("" if sources else " --data FILE")
-    elif runs and runs[-1].failed and not runs[-1].causes:
+    elif runs and runs[-1].failed and not runs[-1].causes and curriculum is None:
         next_command = "attribute --teacher TEACHER"
     elif curriculum is None and checkpoint is None:
-        next_command = "build-curriculum --size SIZE"
+        next_command = "build-curriculum"
     else:
         next_command = "train" if checkpoint is None else "report" if str(checkpoint) in evaluated else "evaluate"
     return Status(

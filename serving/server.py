@@ -167,7 +167,14 @@ def _response(asked: ChatRequest, name: str, replies: Sequence[Reply], prompt_to
     return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
 
-def serve(model: PathLike, *, host: str = "127.0.0.1", port: int = 8000, workspace: PathLike | None = None) -> None:
+def serve(
+    model: PathLike,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    slow_paths: bool | None = None,
+    workspace: PathLike | None = None,
+) -> None:
     """Until Ctrl-C or SIGTERM. Port 0 takes a free one. The address is printed once the model is ready."""
     secret = read_environment().server_api_key
     if secret is None and not is_loopback(host):
@@ -179,6 +186,7 @@ def serve(model: PathLike, *, host: str = "127.0.0.1", port: int = 8000, workspa
             f"Cannot listen on {host} port {port} ({error.strerror}). Choose another with --port."
         ) from error
     with listener:
-        app = chat_app(load(model, workspace=workspace), secret.get_secret_value().strip() if secret else None)
+        assistant = load(model, slow_paths=slow_paths, workspace=workspace)
+        app = chat_app(assistant, secret.get_secret_value().strip() if secret else None)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         web.run_app(app, sock=listener, access_log=None, print=lambda *_: print(f"Serving at {url}", flush=True))

@@ -13,7 +13,8 @@ BENCHMARKS = TESTS.parent / "benchmarks"
 # Each one's arguments, and a pattern for what it must print.
 TINY_RUNS = {
     "against_trl": ("scratch --tiny", r"PPO is [\d.]+ times as fast"),
-    "gpu": ("--sizes tiny --batches 2 --tokens 4 --questions 1 --cap 4", "PPO step, 1 x 8 rollouts"),
+    "experiment": ("scratch charts labels --tiny STUDENT", "Plain LoRA.*Default.*Shuffled labels"),
+    "gpu": ("--sizes tiny --batches 2 --tokens 4 --questions 1 --cap 4", "(holds.*){5}PPO step, 1 x 8 rollouts"),
     "grader": ("--tiny", r"gpro-data \| 100.00% \(20/20\).*math-verify's rate"),
     "ingest": ("scratch --tiny", r"100 \| 12 \|"),
     "large_workspace": ("scratch --tiny", "10 rows selected.*beside a slow sql"),
@@ -37,7 +38,7 @@ def test_every_benchmark_has_a_tiny_run():
 @pytest.mark.parametrize("name", TINY_RUNS)
 def test_a_tiny_run_reaches_its_last_figure(name, student, monkeypatch, capfd, tmp_path):
     arguments, printed = TINY_RUNS[name]
-    monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+    monkeypatch.setattr(sys, "argv", [name, *arguments.replace("STUDENT", str(student)).split()])
     monkeypatch.setattr(sys, "path", list(sys.path))
     # For the commands that a benchmark starts.
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))

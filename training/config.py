@@ -15,14 +15,10 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 from ..core.errors import UsageError, first_line
 from ..core.layout import PathLike
 from ..core.settings import StrictModel, first_problem
-from ..models.checkpoint import SlowPath, Tune
+from ..models.checkpoint import HEAD_SIZE, SlowPath, Tune
 
 RECIPES = ("paper-3b", "paper-7b")
-# The learning rates were chosen at this hidden size. Adam's step has an effect that grows with the width.
-_TUNED_WIDTH = 576
-_DECODER_RATES = {"gpr": (None, None), "lora": (2e-4, 1e-5), "full": (1e-5, 1e-6)}  # Warm start, PPO.
-# Paths that start at zero are still learning after fewer steps, so a small curriculum gets more epochs.
-_WARM_STEPS = 400
+Method = Literal["lora", "plain-lora", "gpr", "full"]
 Ablation = Literal["perception", "reasoning", "calibration", "labels"]
 
 
@@ -40,11 +36,21 @@ class RouteBudgets(StrictModel):
 
     perception: Shares = (0.68, 0.28, 0.04)
     reasoning: Shares = (0.68, 0.12, 0.20)
+    unlabelled: Shares = (0.68, 0.20, 0.12)
     solved: Shares = (0.93, 0.05, 0.02)
+
+
+class GPRConfig(StrictModel):
+    """The shape of new GPR modules. Widths that are unset grow with the model."""
+
+    layer_spacing: int = Field(default=2, gt=0)
+    path_width: int | None = Field(default=None, gt=0, multiple_of=HEAD_SIZE)
+    controller_width: int | None = Field(default=None, gt=0, multiple_of=HEAD_SIZE)
 
 
 class WarmStartConfig(StrictModel):
     epochs: float | None = Field(default=None, ge=0)
+    gpr_epochs: float | None = Field(default=None, ge=0)
     batch_size: int | None = Field(default=None, gt=0)
     learning_rate: float | None = Field(default=None, gt=0)
     decoder_learning_rate: float | None = Field(default=None, gt=0)
@@ -53,18 +59,20 @@ class WarmStartConfig(StrictModel):
 
 
 class RewardConfig(StrictModel):
-    """Equations 4 to 6: alpha_c, alpha_l, c_p and c_r."""
+    """The paper's alpha_c, alpha_l, c_p and c_r (equations 4 to 6), and our price on length."""
 
     cost_weight: float = Field(default=0.1, ge=0)
     calibration_weight: float = Field(default=0.2, ge=0)
+    length_weight: float | None = Field(default=None, ge=0)
     perception_cost: float = Field(default=1.0, ge=0)
     reasoning_cost: float = Field(default=1.0, ge=0)
 
     @model_validator(mode="after")
     def _right_outranks_wrong(self) -> Self:
-        if self.cost_weight * max(self.perception_cost, self.reasoning_cost) + self.calibration_weight >= 1:
+        cost = self.cost_weight * max(self.perception_cost, self.reasoning_cost)
+        if cost + self.calibration_weight + (self.length_weight or 0) >= 1:
             raise ValueError(
-                "cost_weight times the larger cost, plus calibration_weight, must stay below 1, "
+                "cost_weight times the larger cost, plus calibration_weight and length_weight, must stay below 1, "
                 "or a wrong answer could outrank a right one"
             )
         return self
@@ -72,17 +80,20 @@ class RewardConfig(StrictModel):
 
 class PPOConfig(StrictModel):
     steps: int | None = Field(default=None, ge=0)  # Unset: as many as `epochs` take.
-    epochs: float = Field(default=1.0, ge=0)
+    epochs: float | None = Field(default=None, ge=0)
     batch_size: int | None = Field(default=None, gt=0)
     rollouts: int = Field(default=8, ge=2)
+    # So many rollouts come first, and a question gets the rest only if these disagree. 0 samples all at once.
+    screening_rollouts: int | None = Field(default=None, ge=0)
+    supervised_weight: float | None = Field(default=None, ge=0)  # Of a row's target, where all its rollouts are wrong.
     temperature: float = Field(default=1.0, gt=0)
-    minibatches: int = Field(default=2, gt=0)
+    minibatches: int | None = Field(default=None, gt=0)
     passes: int = Field(default=1, gt=0)
     learning_rate: float | None = Field(default=None, gt=0)
     controller_learning_rate: float | None = Field(default=None, gt=0)
     decoder_learning_rate: float | None = Field(default=None, gt=0)
     clip: float = Field(default=0.2, gt=0, lt=1)
-    kl_weight: float = Field(default=0.02, ge=0)
+    kl_weight: float | None = Field(default=None, ge=0)
     route_entropy_weight: float = Field(default=0.001, ge=0)
     advantages: Literal["group", "gae"] = "group"
     discount: float = Field(default=1.0, gt=0, le=1)
@@ -90,6 +101,7 @@ class PPOConfig(StrictModel):
     value_weight: float = Field(default=0.5, gt=0)
     value_learning_rate: float = Field(default=1e-3, gt=0)
     validations: int = Field(default=10, ge=0)  # 0 keeps the last weights, whatever they score.
+    patience: int | None = Field(default=None, ge=0)  # Validations without improvement before stopping. 0 never stops.
 
 
 class RuntimeConfig(StrictModel):
@@ -106,10 +118,12 @@ class RuntimeConfig(StrictModel):
 class TrainConfig(StrictModel):
     model: str | None = None  # The model that these settings were written for.
     seed: int = Field(default=0, ge=0)
-    tune: Tune = "gpr"
+    tune: Method = "lora"
     lora_rank: int = Field(default=16, gt=0)
+    lora_vision: bool = False  # Adapters on the vision tower and connector too.
     without: Annotated[tuple[Ablation, ...], AfterValidator(lambda names: tuple(sorted(set(names))))] = ()
     max_gradient_norm: float = Field(default=1.0, gt=0)
+    gpr: GPRConfig = GPRConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
     ppo: PPOConfig = PPOConfig()
     reward: RewardConfig = RewardConfig()
@@ -118,12 +132,19 @@ class TrainConfig(StrictModel):
     @property
     def paths(self) -> tuple[SlowPath, ...]:
         both: tuple[SlowPath, ...] = ("perception", "reasoning")
-        return tuple(path for path in both if path not in self.without)
+        return tuple(path for path in both if path not in self.without and self.tune != "plain-lora")
+
+    @property
+    def base_tune(self) -> Tune:
+        """How the base model's own weights are trained."""
+        return "lora" if self.tune == "plain-lora" else self.tune
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
         if self.tune == "gpr" and not self.paths:
             raise ValueError("without both slow paths there is nothing to train, unless tune is lora or full")
+        if self.lora_vision and self.base_tune != "lora":
+            raise ValueError("adapters on the vision tower need tune to be lora or plain-lora")
         return self
 
     def changed(self, **changes: Any) -> "TrainConfig":
@@ -166,23 +187,56 @@ def _batch_size(rows: int, steps: int, least: int, most: int) -> int:
     return max(least, min(most, 1 << max(rows // steps, 1).bit_length() - 1))
 
 
-def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int) -> TrainConfig:
-    def scaled(rate: float) -> float:
-        return float(f"{rate * min(1, _TUNED_WIDTH / hidden_size):.2g}")
+def _epochs(steps: int, batch_size: int, rows: int, least: float) -> float:
+    """A small curriculum gets up to 4 epochs, so that it has about so many steps."""
+    return round(min(4.0, max(least, steps * batch_size / max(rows, 1))), 1)
 
-    warm_rate, ppo_rate = _DECODER_RATES[config.tune]
-    warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=_WARM_STEPS, least=16, most=128)
-    return config.with_defaults(
+
+def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int) -> TrainConfig:
+    """`--tune gpr` gets the paper's PPO. The other methods get what made PPO pay in our experiment."""
+    # The learning rates were chosen at a hidden size of 576. Adam's step has an effect that grows with the width.
+    narrowness = min(1, 576 / hidden_size)
+
+    def rate(tuned: float, power: float = 1) -> float:
+        return float(f"{tuned * narrowness**power:.2g}")
+
+    is_paper = config.tune == "gpr"
+    decoder_rates = {"gpr": (None, None), "lora": (rate(4e-4, 0.5), rate(1e-4, 0.5)), "full": (1e-5, 1e-6)}
+    warm_rate, ppo_rate = decoder_rates[config.base_tune]
+    warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=400, least=16, most=128)
+    ppo_batch = config.ppo.batch_size or _batch_size(rows, steps=200, least=8 if is_paper else 16, most=512)
+    epochs = config.warm_start.epochs
+    if epochs is None:
+        epochs = _epochs(400 if is_paper else 120, warm_batch, rows, least=2)
+    if "calibration" in config.without:
+        config = config.changed(reward={"calibration_weight": 0})
+    config = config.with_defaults(
         warm_start={
-            "epochs": round(min(4.0, max(2.0, _WARM_STEPS * warm_batch / max(rows, 1))), 1),
+            "epochs": epochs,
+            "gpr_epochs": epochs if is_paper else min(epochs, 1),
             "batch_size": warm_batch,
-            "learning_rate": scaled(1e-3),
+            "learning_rate": rate(1e-3),
             "decoder_learning_rate": warm_rate,
         },
         ppo={
-            "batch_size": _batch_size(rows, steps=200, least=8, most=512),
-            "learning_rate": scaled(3e-5),
-            "controller_learning_rate": scaled(3e-4),
+            "batch_size": ppo_batch,
+            "learning_rate": rate(3e-5),
+            "controller_learning_rate": rate(3e-4),
             "decoder_learning_rate": ppo_rate,
         },
+    )
+    if is_paper:
+        paper = {"epochs": 1, "minibatches": 2, "kl_weight": 0.02}
+        off = dict.fromkeys(("screening_rollouts", "supervised_weight", "patience"), 0)
+        return config.with_defaults(ppo={**paper, **off}, reward={"length_weight": 0})
+    return config.with_defaults(
+        ppo={
+            "epochs": 0 if config.tune == "plain-lora" else _epochs(60, ppo_batch, rows, least=1),
+            "minibatches": 1,
+            "kl_weight": 0.02 if config.tune == "full" else 0,
+            "screening_rollouts": 4,
+            "supervised_weight": 1,
+            "patience": 4,
+        },
+        reward={"length_weight": 0.2},
     )

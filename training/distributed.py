@@ -27,7 +27,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ..models.backbone.layers import DecoderStack, fork
+from ..models.backbone.layers import DecoderStack
+from ..models.backbone.lora import fork
 from ..models.backbone.model import Backbone
 
 T = TypeVar("T")

@@ -16,14 +16,15 @@ from ..models.backbone.prefill import Context
 from ..models.generation import decode, schedule_for
 from ..models.policy import Policy
 from .ppo.algorithm import ppo_steps
-from .sizing import PROMPT_DISCOUNT
 from .trainer import Trainer
 from .warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
 # A forward and backward pass, in forward passes.
-_TRAINING_PASS = {"gpr": 2.5, "lora": 3.0, "full": 3.5}
+_TRAINING_PASS = {"gpr": 2.5, "lora": 2.5, "full": 3.5}
+# About this share of the questions have rollouts that are worth a backward pass.
+_SCREENED_SHARE = 0.5
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -45,49 +46,52 @@ def _decode_step_seconds(trainer: Trainer, contexts: Sequence[Context]) -> float
     return max(long - short, long / 4) / (6 * few)
 
 
-def estimate_seconds(trainer: Trainer, warm_start: WarmStart) -> tuple[float, float]:
-    """Of the whole warm start and of PPO, from timing a few rows. Responses are taken to be as long as the targets."""
+def estimate_seconds(trainer: Trainer, phases: Sequence[WarmStart]) -> list[float]:
+    """Of each phase and then of PPO, from timing a few rows. Responses are taken to be as long as the targets."""
     config, device, cap = trainer.config, trainer.acting.device, trainer.ask.max_new_tokens
-    lengths: Sequence[int] = sorted(len(target) for _, target in warm_start.targets) or [cap // 2 + 1]
+    lengths: Sequence[int] = sorted(len(target) for _, target in phases[0].rows) or [cap // 2 + 1]
     mean, long = fmean(lengths), min(cap, 2 * lengths[len(lengths) * 9 // 10])
     questions = [example.question for example in trainer.examples]
     if not (contexts := list(trainer.read(questions[:1]).values())):  # Untimed: a first call is slow.
-        return 0, 0
+        return [0] * (len(phases) + 1)
     unseen = [q for q in questions if any(trainer.reader.lacks(p, trainer.ask.image_fit) for p in q.pictures)]
     seeing = _seconds(lambda: trainer.read(unseen[:1], prefill=False), device)
-    reading = _seconds(lambda: trainer.read(unseen[:1] or questions[-1:]), device)
+    images = len({picture.digest for question in unseen for picture in question.pictures})
 
-    prompt_share = contexts[0].length // (1 if trainer.acting.in_training else PROMPT_DISCOUNT)
-    rows = max(1, min(config.runtime.micro_batch_tokens or 1, 2048) // (round(mean) + prompt_share) // 2)
+    prompt, segments = contexts[0].length, contexts[0].segments
+    rows = max(1, min(config.runtime.micro_batch_tokens or 1, 2048) // (round(mean) + prompt))
     responses = [[trainer.acting.end_token] * round(mean)] * rows
-    each_row = [replace(contexts[0]) for _ in responses]
-    score = partial(trainer.scorer.estimate_uncertainty, each_row, responses, None)
-    scoring = min(_seconds(score, device) for _ in range(2)) / rows
-    training = scoring * (_TRAINING_PASS[config.tune] + bool(config.runtime.gradient_checkpointing))
+    score = partial(
+        trainer.scorer.estimate_uncertainty, [replace(contexts[0], segments=()) for _ in responses], responses, None
+    )
+    per_token = min(_seconds(score, device) for _ in range(2)) / rows / (mean + prompt)
+    training = per_token * (_TRAINING_PASS[config.base_tune] + bool(config.runtime.gradient_checkpointing))
+    # Prompts that all fit in their cache are read once, and otherwise at each use.
+    fits = len(set(questions)) * sum(part.nbytes for part in segments) <= 1e9 * (config.runtime.prompt_cache_gb or 0)
+    reading = 0 if fits else prompt * per_token
+    if config.lora_vision:
+        reading += 4 * seeing
+
+    per_process = math.ceil((config.warm_start.batch_size or 1) / trainer.processes.size)
+    row_seconds = {
+        True: reading + mean * (per_token + training),
+        False: (prompt + mean) * training + 4 * seeing * config.lora_vision,
+    }
+    seconds = [phase.steps * per_process * row_seconds[phase.trains_gpr] for phase in phases]
+    seconds[0] += (images * seeing + fits * len(set(questions)) * prompt * per_token) / trainer.processes.size
 
     per_process = math.ceil((config.ppo.batch_size or 1) / trainer.processes.size)
     rollouts = per_process * config.ppo.rollouts
     width = min(rollouts, config.runtime.decode_batch_size or 1)
     decoding = _decode_step_seconds(trainer, contexts * width) if ppo_steps(trainer) else 0
-
-    # What all fits in its cache is made once, and otherwise at each use.
-    images = len({picture.digest for question in unseen for picture in question.pictures})
-    prompts, once, each_use = len(set(questions)), 0.0, 0.0
-    for count, seconds, parts, room in (
-        (images, seeing, contexts[0].images, trainer.reader.feature_cache_bytes),
-        (prompts, reading, contexts[0].segments, 1e9 * (config.runtime.prompt_cache_gb or 0)),
-    ):
-        if count * sum(part.nbytes for part in parts) <= room:
-            once += count * seconds
-        else:
-            each_use += seconds
-    warm_rows = warm_start.steps * math.ceil((config.warm_start.batch_size or 1) / trainer.processes.size)
-    step = per_process * each_use + math.ceil(rollouts / width) * (mean + long) / 2 * decoding
-    step += rollouts * (1.5 * scoring + config.ppo.passes * training)
-    return (once if warm_rows else 0) + warm_rows * (each_use + scoring + training), ppo_steps(trainer) * step
+    step = per_process * reading + math.ceil(rollouts / width) * (mean + long) / 2 * decoding
+    trained_tokens = rollouts * mean + per_process * prompt * trainer.trains_base
+    share = _SCREENED_SHARE if config.ppo.screening_rollouts else 1
+    step += share * trained_tokens * (1.5 * per_token * bool(config.ppo.kl_weight) + config.ppo.passes * training)
+    return [*seconds, ppo_steps(trainer) * step]
 
 
-def announce(trainer: Trainer, warm_start: WarmStart) -> None:
+def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
     config = trainer.config
     runtime, ppo = config.runtime, config.ppo
     log.info(
@@ -103,12 +107,14 @@ def announce(trainer: Trainer, warm_start: WarmStart) -> None:
         *(runtime.micro_batch_tokens, runtime.decode_batch_size),
         *("on" if runtime.gradient_checkpointing else "off", runtime.prompt_cache_gb),
     )
-    warm_time, ppo_time = (timedelta(seconds=int(float(f"{s:.2g}"))) for s in estimate_seconds(trainer, warm_start))
-    log.info(
-        "Warm start: %d steps of %d rows at rate %g, roughly %s.",
-        *(warm_start.steps, config.warm_start.batch_size, config.warm_start.learning_rate, warm_time),
-    )
-    log.info(
-        "PPO: %d steps of %d questions x %d rollouts at rate %g, roughly %s.",
-        *(ppo_steps(trainer), ppo.batch_size, ppo.rollouts, ppo.learning_rate, ppo_time),
-    )
+    *times, ppo_time = (timedelta(seconds=int(float(f"{s:.2g}"))) for s in estimate_seconds(trainer, phases))
+    for phase, duration in zip(phases, times, strict=True):
+        log.info(
+            "%s: %d steps of %d rows at learning rate %g, roughly %s.",
+            *(phase.name, phase.steps, config.warm_start.batch_size, phase.learning_rate, duration),
+        )
+    if steps := ppo_steps(trainer):
+        log.info(
+            "PPO: up to %d steps of %d questions x %d rollouts at learning rate %g, roughly %s.",
+            *(steps, ppo.batch_size, ppo.rollouts, ppo.decoder_learning_rate or ppo.learning_rate, ppo_time),
+        )

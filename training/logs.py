@@ -11,7 +11,6 @@ from ..core.files import atomic_write
 from .config import TrainConfig
 
 LOG_FILE = "log.jsonl"
-VALIDATION_FILE = "validation.jsonl"
 # A checkpoint's copies, so that its curves travel with it.
 CHECKPOINT_LOGS = {name: f"logs/{name}.jsonl" for name in ("warm_start", "ppo", "validation")}
 Record = dict[str, float]

@@ -19,7 +19,7 @@ from .config import TrainConfig, with_defaults_for
 log = logging.getLogger(__name__)
 
 # Raise this when the same settings would train other weights, so that no finished run is taken for the new one.
-ALGORITHM_VERSION = 1
+ALGORITHM_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,15 @@ def _hidden_size(model: ModelSpec) -> int:
 
 def _check_continuable(checkpoint: Path, config: TrainConfig) -> None:
     start = read_checkpoint_description(checkpoint)
-    if start.tune != "gpr" and (start.tune, start.lora_rank or config.lora_rank) != (config.tune, config.lora_rank):
+    if start.tune != "gpr" and (start.tune, start.lora_rank or config.lora_rank) != (
+        config.base_tune,
+        config.lora_rank,
+    ):
         rank = f" and lora_rank = {start.lora_rank}" if start.lora_rank else ""
         raise UsageError(f"{checkpoint} can be trained further only as it was begun: give --tune {start.tune}{rank}.")
-    if start.shape.paths != config.paths:
-        paths = " and ".join(start.shape.paths) or "none"
-        raise UsageError(f"The slow paths of {checkpoint} are {paths}. Make --without agree with that.")
+    if start.lora_vision and not config.lora_vision:
+        raise UsageError(f"{checkpoint} has adapters on its vision tower. Give --lora-vision to train it further.")
+    if start.paths and start.paths != config.paths:
+        raise UsageError(
+            f"{checkpoint} has these slow paths: {', '.join(start.paths)}. Make --tune and --without agree with that."
+        )

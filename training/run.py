@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainResult:
-    """The three lists hold a record a step or validation, ready for `pandas.DataFrame`."""
+    """The three lists hold one record per step or validation, ready for `pandas.DataFrame`."""
 
     checkpoint: Path
     outcome: TrainOutcome
@@ -41,18 +41,21 @@ def train(
     config: PathLike | TrainConfig | None = None,
     steps: int | None = None,
     tune: str | None = None,
+    lora_vision: bool | None = None,
     without: Sequence[str] = (),
     processes: int | None = None,
     loader: ModelLoader | None = None,
 ) -> TrainResult:
-    """Warm-start GPR modules on a curriculum, then run `steps` of PPO. A rerun resumes.
+    """Fine-tune on a curriculum's targets, run `steps` of PPO, and keep the stage that validates best. A rerun resumes.
 
     `processes` defaults to one for each GPU. Under torchrun or Slurm, call this in every process.
     """
     if not isinstance(config, TrainConfig):
         config = TrainConfig() if config is None else read_config(config)
     without = [without] if isinstance(without, str) else without
-    config = config.changed(tune=tune, without=(*config.without, *without), ppo={"steps": steps})
+    config = config.changed(
+        tune=tune, lora_vision=lora_vision, without=(*config.without, *without), ppo={"steps": steps}
+    )
     if processes is not None and processes < 1:
         raise UsageError("--processes must be at least 1.")
     check_trackers(config.runtime.trackers)

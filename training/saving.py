@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from ..core.errors import GproError, first_line
 from ..core.files import atomic_write
 from ..core.model_places import note_place
-from ..data.curriculum_folder import Example
 from ..data.seen_rows import SEEN_FILE, SeenRows
-from ..models.checkpoint import DESCRIPTION_FILE, CheckpointDescription, GPRShape, TrainOutcome, public_name
+from ..models.checkpoint import DESCRIPTION_FILE, CheckpointDescription, public_name
 from ..models.weights import save_weights
 from ..prompts.templates import render
-from .config import TrainConfig
 from .distributed import ProcessGroup, placed_like, whole
-from .logs import CHECKPOINT_LOGS, LOG_FILE, VALIDATION_FILE, read_log, write_log
+from .logs import CHECKPOINT_LOGS, Record, write_log
 from .plan import TrainPlan
+from .trainer import Trainer
+from .validation import Validator
 
 STATE_FILE = "state.safetensors"
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
@@ -65,39 +65,37 @@ def restore_state(path: Path, weights: Mapping[str, nn.Parameter], optimizer: to
 
 def publish_checkpoint(
     plan: TrainPlan,
-    examples: Sequence[Example],
-    config: TrainConfig,
-    shape: GPRShape,
-    weights: Path,
-    sample_routes: bool,
-    outcome: TrainOutcome,
+    trainer: Trainer,
+    validator: Validator,
+    logs: Mapping[str, Sequence[Record]],
+    stopped_early: str | None,
 ) -> None:
-    base = plan.model.base or plan.model
+    base, config, best = plan.model.base or plan.model, trainer.config, validator.best
     description = CheckpointDescription(
         base_model=public_name(base.location),
         base_identity=base.identity,
-        shape=shape,
-        tune=config.tune,
-        lora_rank=config.lora_rank if config.tune == "lora" else None,
-        sample_routes=sample_routes,
+        shape=trainer.gpr.shape if trainer.gpr else None,
+        slow_paths=best.slow_paths,
+        tune=config.base_tune,
+        lora_rank=config.lora_rank if config.base_tune == "lora" else None,
+        lora_vision=config.lora_vision,
+        sample_routes=best.sample_routes,
         ask=plan.ask,
         curriculum_id=plan.manifest.id,
+        parent=Path(plan.model.location).name if plan.model.base else None,
         train_config=config.model_dump(mode="json", exclude={"model"}),
-        outcome=outcome,
+        outcome=validator.outcome(stopped_early),
     )
     template = files(__package__).joinpath("model_card.jinja").read_text(encoding="utf-8")
     card = render(template, checkpoint=description, curriculum=plan.manifest, on_hub=base.location == base.identity)
-    logs = {
-        "warm_start": plan.warm_start_folder / LOG_FILE,
-        "ppo": plan.ppo_folder / LOG_FILE,
-        "validation": plan.ppo_folder / VALIDATION_FILE,
-    }
-    seen = (SeenRows.of_checkpoint(Path(plan.model.location)) if plan.model.base else SeenRows()).adding(examples)
+    seen = (SeenRows.of_checkpoint(Path(plan.model.location)) if plan.model.base else SeenRows()).adding(
+        [*trainer.examples, *validator.examples]
+    )
     note_place(plan.checkpoint.parent, base.identity, base.location)
     with atomic_write(plan.checkpoint) as draft:
-        shutil.copytree(weights, draft)
+        shutil.copytree(validator.best_weights, draft)
         (draft / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2) + "\n", encoding="utf-8")
         (draft / "README.md").write_text(card + "\n", encoding="utf-8")
-        for name, path in logs.items():
-            write_log(draft / CHECKPOINT_LOGS[name], read_log(path))
+        for name, records in logs.items():
+            write_log(draft / CHECKPOINT_LOGS[name], records)
         (draft / SEEN_FILE).write_text(seen.model_dump_json(), encoding="ascii")

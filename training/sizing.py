@@ -17,7 +17,7 @@ from .config import TrainConfig
 
 _USABLE_SHARE = 0.92
 # Micro-batch tokens and sequences decoded at once, past which a device gains nothing; and the prompt cache's bytes.
-_LARGEST = {"cpu": (1024, 64, 4e9), "cuda": (32768, 256, 16e9)}
+_LARGEST = {"cpu": (1024, 128, 4e9), "cuda": (32768, 256, 16e9)}
 # A token of prompt that is only attended to takes about this much less memory than one that is run.
 PROMPT_DISCOUNT = 8
 
@@ -44,23 +44,30 @@ def device_bytes(device: torch.device) -> int:
 
 
 def footprint(
-    backbone: Backbone, gpr: GPRModules, tuned: int, ask: AskSettings, config: TrainConfig, processes: int
+    backbone: Backbone, gpr: GPRModules | None, tuned: int, ask: AskSettings, config: TrainConfig, processes: int
 ) -> Footprint:
     """All but the device's own size, from shapes alone. `tuned` counts the decoder weights being trained."""
     size = backbone.dtype.itemsize
-    # In float32: the weight, its gradient, two moments, the reference, and with several processes a copy for summing.
-    each_weight = 4 * (5 + (processes > 1))
-    resident = size * sum(weight.numel() for weight in backbone.family.model.parameters())
-    resident += each_weight * sum(weight.numel() for weight in gpr.parameters()) + 3 * 4 * LOGITS_AT_ONCE
+    # In float32: the weight, its gradient, two moments, the KL reference, and a copy for summing over processes.
+    each_weight = 4 * (4 + (config.ppo.kl_weight != 0) + (processes > 1))
+    resident = size * sum(weight.numel() for weight in backbone.family.model.parameters()) + 3 * 4 * LOGITS_AT_ONCE
     resident += tuned * (16 // processes + 1 + size if config.tune == "full" else each_weight)
-    layer = size * (3 * backbone.ffn_size + 10 * backbone.hidden_size) * (3 if config.tune == "lora" else 1)
-    gpr_layer = 4 * (2 * len(Route) * backbone.hidden_size + 16 * gpr.shape.path_width)
+    if config.lora_vision:  # One image's activations, at a patch for every 14 x 14 pixels.
+        linears = (each for each in backbone.family.vision_encoder().modules() if isinstance(each, torch.nn.Linear))
+        resident += size * ask.image_fit.max_pixels // 14**2 * sum(e.in_features + e.out_features for e in linears)
+    layer = size * (3 * backbone.ffn_size + 10 * backbone.hidden_size)
+    if config.base_tune == "lora":  # Each adapter keeps its input.
+        layer += size * (backbone.ffn_size + 3 * backbone.hidden_size)
+    gpr_layers = gpr_layer = 0
+    if gpr is not None:
+        resident += each_weight * sum(weight.numel() for weight in gpr.parameters())
+        gpr_layers, gpr_layer = len(gpr.layers), 4 * (2 * len(Route) * backbone.hidden_size + 16 * gpr.shape.path_width)
     return Footprint(
         device_type=backbone.device.type,
         device_total=device_bytes(backbone.device),
         resident=resident,
         cached_token=backbone.cache_shape.bytes_per_token,
-        trained_token=backbone.layer_count * layer + len(gpr.layers) * gpr_layer,
+        trained_token=backbone.layer_count * layer + gpr_layers * gpr_layer,
         recomputed_token=backbone.layer_count * backbone.hidden_size * size + 2 * (layer + gpr_layer),
         prompt_tokens=typical_prompt_tokens(ask.image_fit),
         response_tokens=ask.max_new_tokens,

@@ -17,7 +17,7 @@ from ..core.errors import GproError
 from ..core.interrupts import Interrupted, stop_requests
 from ..core.locks import claim
 from ..data.curriculum_folder import Example, read_examples
-from ..models.checkpoint import TrainOutcome
+from ..models.checkpoint import read_checkpoint_description
 from ..models.devices import is_out_of_memory
 from ..models.loader import ModelLoader
 from .distributed import ProcessGroup, join_process_group
@@ -26,9 +26,10 @@ from .logs import LOG_FILE, Record, Track, append_to_log, read_log, tracking, wr
 from .plan import TrainPlan
 from .ppo.algorithm import PPO, ppo_steps
 from .saving import STATE_FILE, publish_checkpoint, restore_state, save_state
-from .trainer import Diverged, Metrics, Trainer, learning_rate_scale
-from .validation import BestCheckpoint, validation_steps
-from .warm_start import WarmStart
+from .schedule import learning_rate_scale
+from .trainer import Diverged, Metrics, Trainer
+from .validation import Validator, validation_steps
+from .warm_start import WarmStart, warm_start_phases
 
 log = logging.getLogger(__name__)
 
@@ -42,18 +43,21 @@ _SAVING_SHARE = 0.1
 
 def fit(plan: TrainPlan, loader: ModelLoader | None) -> None:
     examples = read_examples(plan.curriculum, plan.manifest.files["train"])
-    held_out = read_examples(plan.curriculum, plan.manifest.files.get("validation", []))
+    validation = read_examples(plan.curriculum, plan.manifest.files.get("validation", []))
     with (
         join_process_group(shards=plan.config.tune == "full") as processes,
         _claimed(processes, plan.ppo_folder, "This training run"),
     ):
         if processes.gather(plan.checkpoint.is_dir())[0]:
             return
-        policy = (loader or ModelLoader()).load(plan.model, to_change=plan.config.tune == "full")
+        # A checkpoint's GPR modules go on learning, even if it answers without them.
+        has_gpr = plan.model.base is not None and bool(read_checkpoint_description(Path(plan.model.location)).paths)
+        start = plan.model.with_slow_paths(has_gpr)
+        policy = (loader or ModelLoader()).load(start, to_change=plan.config.tune == "full")
         try:
             trainer = Trainer(policy, examples, plan.ask, plan.config, processes, plan.manifest.order == "shuffled")
             with tracking(trainer.config, plan.ppo_folder) as track:
-                _train(trainer, held_out, plan, track)
+                _train(trainer, validation if plan.config.ppo.validations else [], policy.sample_routes, plan, track)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -64,58 +68,72 @@ def fit(plan: TrainPlan, loader: ModelLoader | None) -> None:
         processes.gather(None)
 
 
-def _train(trainer: Trainer, held_out: Sequence[Example], plan: TrainPlan, track: Track) -> None:
-    warm_start = WarmStart(trainer)
+def _train(trainer: Trainer, validation: Sequence[Example], sample_routes: bool, plan: TrainPlan, track: Track) -> None:
+    phases = warm_start_phases(trainer)
+    if not ppo_steps(trainer) and not any(phase.steps for phase in phases):
+        raise GproError(
+            "There is nothing to train: the warm start has no target within the token cap, or no epochs, and PPO has "
+            "no steps. Give --steps, or build the curriculum again."
+        )
     if trainer.processes.is_main_process:
-        announce(trainer, warm_start)
-    if trainer.config.ppo.validations == 0:
-        held_out = []
-    elif not held_out and ppo_steps(trainer):
-        log.warning("The curriculum has no validation rows, so PPO's last weights are kept unchecked.")
+        log.info("The curriculum is %s.", plan.curriculum)
+        announce(trainer, phases)
+    if not validation and trainer.config.ppo.validations:
+        log.warning("The curriculum has no validation rows, so the last weights are kept unchecked.")
 
     with stop_requests() as stop:
-        with _claimed(trainer.processes, plan.warm_start_folder, "This warm start"):
+        validator = Validator(trainer, validation, plan.ppo_folder)
+        validator.check_start(plan.model.slow_paths, sample_routes)
+        warm_log = _run_warm_start(trainer, phases, plan.warm_start_folder, stop, track)
+        after = len(warm_log)
+        stopped_early = _run_ppo(trainer, validator, plan, stop, lambda name, r, step: track(name, r, after + step))
+
+    for reason, count in trainer.skipped_rows().items():
+        log.warning("%d rows were left out of training: %s.", count, reason)
+    if trainer.processes.is_main_process:
+        logs = {"warm_start": warm_log, "ppo": read_log(plan.ppo_folder / LOG_FILE), "validation": validator.curve()}
+        publish_checkpoint(plan, trainer, validator, logs, stopped_early)
+
+
+def _run_warm_start(
+    trainer: Trainer, phases: Sequence[WarmStart], folder: Path, stop: threading.Event, track: Track
+) -> list[Record]:
+    """Returns the phases' logs as one."""
+    records: list[Record] = []
+
+    def after_step(record: Record) -> bool:
+        track("warm_start", record, len(records) + int(record["step"]))
+        return False
+
+    with _claimed(trainer.processes, folder, "This warm start"):
+        for phase in phases:
             try:
-                run_phase(
-                    warm_start, trainer, plan.warm_start_folder, stop, lambda r: track("warm_start", r, int(r["step"]))
-                )
+                history = run_phase(phase, trainer, folder / ("gpr" if phase.trains_gpr else "base"), stop, after_step)
             except Diverged as error:
                 raise GproError(f"The warm start stopped, because {error}.") from error
-        first_step = warm_start.steps
-        del warm_start  # Its optimiser state is twice the size of the weights.
-        keeper = BestCheckpoint(trainer, held_out, plan.ppo_folder)
-        stopped_early = _run_ppo(trainer, keeper, plan, stop, lambda s, r, step: track(s, r, first_step + step))
-
-    for reason, count in trainer.processes.total(trainer.skipped).items():
-        log.warning("Rows were skipped %d times: %s.", count, reason)
-    if trainer.processes.is_main_process:
-        scores = {name: value for name, value in keeper.best.items() if name not in ("step", "sample_routes")}
-        outcome = TrainOutcome(ppo_step=int(keeper.best["step"]), validation=scores, stopped_early=stopped_early)
-        publish_checkpoint(
-            plan,
-            [*trainer.examples, *held_out],
-            trainer.config,
-            trainer.gpr.shape,
-            keeper.best_weights,
-            bool(keeper.best["sample_routes"]),
-            outcome,
-        )
+            records += [record | {"step": len(records) + record["step"]} for record in history]
+    return records
 
 
 def _run_ppo(
-    trainer: Trainer, keeper: BestCheckpoint, plan: TrainPlan, stop: threading.Event, track: Track
+    trainer: Trainer, validator: Validator, plan: TrainPlan, stop: threading.Event, track: Track
 ) -> str | None:
-    """Returns why it stopped early, if it did."""
+    """Returns what went wrong, if that made it stop early."""
     ppo = PPO(trainer)
     validated = validation_steps(ppo.steps, trainer.config.ppo.validations)
 
     def validate(step: int) -> None:
-        if step in validated and (record := keeper.consider(step)):
+        if record := validator.check(step):
             track("validation", record, step)
 
-    def after_step(record: Record) -> None:
-        track("ppo", record, int(record["step"]))
-        validate(int(record["step"]))
+    def after_step(record: Record) -> bool:
+        track("ppo", record, step := int(record["step"]))
+        if step not in validated:
+            return False
+        validate(step)
+        if stalled := step < ppo.steps and validator.has_stalled(step):
+            log.info("Validation has stopped improving, so PPO ends after step %d.", step)
+        return stalled
 
     validate(0)
     try:
@@ -134,6 +152,7 @@ def _claimed(processes: ProcessGroup, folder: Path, job: str) -> Iterator[None]:
 class Phase(Protocol):
     name: str
     steps: int
+    trains_base: bool
 
     @property
     def weights(self) -> Mapping[str, nn.Parameter]: ...
@@ -146,15 +165,18 @@ class Phase(Protocol):
 
 
 def run_phase(
-    phase: Phase, trainer: Trainer, folder: Path, stop: threading.Event, after_step: Callable[[Record], None]
-) -> None:
-    """Bring the weights to the end of the phase, from wherever `folder` shows it to be."""
+    phase: Phase, trainer: Trainer, folder: Path, stop: threading.Event, after_step: Callable[[Record], bool]
+) -> list[Record]:
+    """Bring the weights to the end of the phase, from wherever `folder` shows it to be, and return its log.
+
+    `after_step` returns whether the phase should end there.
+    """
+    trainer.train_base(phase.trains_base)
     processes, state = trainer.processes, folder / STATE_FILE
     rates, done = [weights["lr"] for weights in phase.optimizer.param_groups], 0
     if processes.gather(state.is_file())[0]:
         done = restore_state(state, phase.weights, phase.optimizer)
         trainer.publish()
-        trainer.reader.forget_prompts()
         log.info("%s: %d of %d steps were already done.", phase.name, done, phase.steps)
     # Steps after the last save are about to be done again.
     history = processes.gather(read_log(folder / LOG_FILE)[:done] if processes.is_main_process else [])[0]
@@ -178,15 +200,18 @@ def run_phase(
                 append_to_log(folder / LOG_FILE, history[-1])
                 shown = [f"{name.replace('_', ' ')} {metrics[name]:.2f}" for name in _SHOWN if name in metrics]
                 progress.advance(note=", ".join(shown))
-            if len(history) == min(phase.steps, _EMPTY_STEPS) and not any("fast_share" in each for each in history):
-                reasons = ", ".join(processes.total(trainer.skipped))
+            if len(history) == min(phase.steps, _EMPTY_STEPS) and all(
+                each.keys() == {"step", "seconds"} for each in history
+            ):
+                reasons = ", ".join(trainer.skipped_rows())
                 raise GproError(f"No curriculum row could be asked ({reasons}). Check --model and --curriculum.")
-            if trainer.config.paths and has_collapsed(history):
+            if trainer.config.tune == "gpr" and has_collapsed(history):  # Then nothing is left that could learn.
                 raise Diverged(
                     f"routing has collapsed: for {_COLLAPSED_STEPS} steps nearly every token took the fast path. "
                     "Lower reward.cost_weight or the learning rates, or raise ppo.route_entropy_weight"
                 )
-            after_step(history[-1])
+            if after_step(history[-1]):
+                break
 
             wishes = processes.gather((stop.is_set(), time.monotonic() >= save_at))
             stopping, overdue = map(any, zip(*wishes, strict=True))
@@ -197,6 +222,8 @@ def run_phase(
             if stopping:
                 processes.gather(None)  # Nobody leaves before the state is on disk.
                 raise Interrupted
+    phase.optimizer.state.clear()  # It is twice the size of the weights.
+    return history
 
 
 def has_collapsed(history: Sequence[Record]) -> bool:

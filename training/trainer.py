@@ -2,40 +2,39 @@
 
 import copy
 import logging
-import math
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..core.errors import GproError, RowError
-from ..core.hashing import derive_seed
+from ..core.iterables import distinct_by
 from ..core.records import Message, Question, Route
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import Example
-from ..models.backbone.layers import fork, tuned_weights, with_lora
+from ..models.backbone.lora import fork, tuned_weights, with_lora
+from ..models.backbone.model import Backbone
 from ..models.backbone.prefill import Context
 from ..models.checkpoint import DECODER_FILE, WEIGHTS_FILE, GPRShape
-from ..models.gpr.modules import GPRModules, RouteChoice
+from ..models.gpr.modules import GPRModules
 from ..models.policy import Policy
 from ..models.scoring import Scorer
 from ..models.weights import save_weights
 from ..prompts.templates import student_message
 from .config import TrainConfig, with_defaults_for
 from .distributed import ProcessGroup, is_sharded, own_part, sharded_copy, whole
+from .schedule import Sampler
 from .sizing import PROMPT_DISCOUNT, fit_to_device, footprint
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-WARM_UP_SHARE = 0.05
 
 Metrics = dict[str, float]
 
@@ -52,29 +51,6 @@ class Response(Protocol):
 
 
 R = TypeVar("R", bound=Response)
-
-
-def steps_for(epochs: float, rows: int, batch_size: int) -> int:
-    return math.ceil(epochs * rows / batch_size)
-
-
-@lru_cache(maxsize=2)
-def _epoch_order(rows: int, seed: int, epoch: int) -> list[int]:
-    return list(np.random.default_rng(derive_seed(seed, epoch)).permutation(rows).tolist())
-
-
-def batch_at(step: int, rows: int, batch_size: int, seed: int | None) -> list[int]:
-    """Row numbers from an endless series of epochs: each shuffled anew, or with no seed in the rows' own order."""
-    places = range(step * batch_size, (step + 1) * batch_size)
-    if seed is None:
-        return [place % rows for place in places]
-    return [_epoch_order(rows, seed, place // rows)[place % rows] for place in places]
-
-
-def learning_rate_scale(step: int, steps: int) -> float:
-    """A short linear rise, then cosine decay."""
-    rise = max(1, round(WARM_UP_SHARE * steps))
-    return min(1.0, (step + 1) / rise) * 0.5 * (1 + math.cos(math.pi * step / steps))
 
 
 class Diverged(GproError):
@@ -98,45 +74,50 @@ class Trainer:
         shuffle: bool = True,
     ) -> None:
         self.examples, self.ask, self.processes, self._shuffle = examples, ask, processes, shuffle
-        self.skipped: Counter[str] = Counter()
+        self._skipped: dict[str, str] = {}  # Reasons, by sample id.
         config = with_defaults_for(config, len(examples), start.backbone.hidden_size)
-        if "calibration" in config.without:
-            config = config.changed(reward={"calibration_weight": 0})
-        backbone, stack = start.backbone, start.backbone.stack
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.seed)
-            shape = GPRShape.for_decoder(backbone.hidden_size, backbone.layer_count)
-            self.gpr = start.gpr or GPRModules(shape.model_copy(update={"paths": config.paths})).to(backbone.device)
-            if config.tune == "lora" and not tuned_weights(stack, "lora"):
-                stack = with_lora(stack, config.lora_rank)
-        self.acting = self.learning = backbone.with_stack(stack, in_training=config.tune != "gpr")
-        if config.tune == "full":
-            self.learning = backbone.with_stack(sharded_copy(backbone), in_training=True)
-        self.decoder_weights = tuned_weights(self.learning.stack, config.tune)
-        for weight in self.decoder_weights.values():
-            weight.requires_grad_()
+        backbone, tune = start.backbone, config.base_tune
+        # Each part is seeded by itself, so that plain LoRA starts from the same adapters as LoRA with GPR modules.
+        with _seeded(config.seed):
+            self.gpr = start.gpr or _new_gpr(backbone, config)
+        if tune == "lora":
+            with _seeded(config.seed):
+                backbone = with_lora(backbone, config.lora_rank, vision=config.lora_vision)
+        self.acting = backbone
+        self.learning = backbone.with_parts(sharded_copy(backbone)) if tune == "full" else backbone
+        self.base_weights = tuned_weights(self.learning, tune)
         self._idle = Context(start.reader.tokenizer.prompt(Message("."), {}), ())
 
-        tuned = sum(weight.numel() for weight in self.decoder_weights.values())
+        tuned = sum(weight.numel() for weight in self.base_weights.values())
         needs = footprint(self.acting, self.gpr, tuned, ask, config, processes.size)
         self.config = fit_to_device(config, replace(needs, resident=needs.resident + start.reader.feature_cache_bytes))
-        start.reader.forget_prompts()
-        # Unbatched, so that a resumed run, whose cache is empty, computes the very same numbers.
+        start.reader.forget()
+        # With a cache, prompts are read unbatched, so that a resumed run, whose cache is empty, rounds as before.
         cache_bytes = round((self.config.runtime.prompt_cache_gb or 0) * 1e9)
-        self.reader = start.reader.fork(self.acting, cache_bytes=cache_bytes, batched=False)
+        self.reader = start.reader.fork(self.acting, cache_bytes=cache_bytes, batched=not cache_bytes)
+        self.train_base(True)
 
-    def weights(self) -> dict[str, nn.Parameter]:
-        return dict(self.gpr.named_parameters()) | {f"decoder.{n}": w for n, w in self.decoder_weights.items()}
+    def train_base(self, wanted: bool) -> None:
+        """Whether the adapters or layers get gradients. While they do not, prompts need no backward pass."""
+        self.trains_base = wanted and bool(self.base_weights)
+        if self.config.base_tune == "lora":
+            for weight in self.base_weights.values():
+                weight.requires_grad_(wanted)
+
+    def weights(self, *, base: bool = True, gpr: bool = True) -> dict[str, nn.Parameter]:
+        weights = dict(self.gpr.named_parameters()) if gpr and self.gpr else {}
+        return weights | {f"decoder.{name}": weight for name, weight in self.base_weights.items() if base}
 
     def frozen_copy(self) -> Scorer:
+        """It shares the vision encoder, even one that is being trained."""
         stack = (copy.deepcopy if self.config.tune == "full" else fork)(self.acting.stack)
-        backbone = self.acting.with_stack(stack.requires_grad_(False), in_training=self.acting.in_training)
-        return Scorer(backbone, copy.deepcopy(self.gpr).requires_grad_(False))
+        gpr = self.gpr and copy.deepcopy(self.gpr).requires_grad_(False)
+        return Scorer(self.acting.with_parts(stack.requires_grad_(False)), gpr)
 
     def update(self, optimizer: torch.optim.Optimizer, batches: Sequence[T], loss_of: Callable[[T], Tensor]) -> float:
         """One step on the sum of all processes' losses. Returns the gradient's norm before clipping."""
         losses = torch.zeros(1, device=self.acting.device)
-        passes = max(self.processes.gather(len(batches))) if self.config.tune == "full" else len(batches)
+        passes = max(self.processes.gather(len(batches))) if self._is_sharded else len(batches)
         for number in range(passes):
             loss = loss_of(batches[number]) if number < len(batches) else self._idle_loss()
             loss.backward()
@@ -161,21 +142,27 @@ class Trainer:
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Bring `acting` up to date."""
-        if self.config.tune == "full":
+        """Bring `acting`, and what was read with it, up to date."""
+        if self.trains_base:
+            self.reader.forget(images=self.config.lora_vision)
+        if self._is_sharded:
             for name, weight in self.acting.stack.named_parameters():
-                weight.copy_(whole(self.decoder_weights[name].to(weight.dtype)))
+                weight.copy_(whole(self.base_weights[name].to(weight.dtype)))
 
     def export(self, folder: Path) -> None:
         """Write a checkpoint's weights files."""
-        save_weights(folder / WEIGHTS_FILE, dict(self.gpr.named_parameters()))
-        if tuned := tuned_weights(self.acting.stack, self.config.tune):
+        if self.gpr is not None:
+            save_weights(folder / WEIGHTS_FILE, dict(self.gpr.named_parameters()))
+        if tuned := tuned_weights(self.acting, self.config.base_tune):
             save_weights(folder / DECODER_FILE, tuned)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.trains_base and self.config.tune == "full"
 
     def _idle_loss(self) -> Tensor:
         """A pass that teaches nothing, to keep in step with processes that have more micro-batches."""
-        choice = RouteChoice(torch.zeros(1, device=self.acting.device))
-        scores = Scorer(self.learning, self.gpr).score([self._idle], [[self.acting.end_token]], choice)
+        scores = Scorer(self.learning, None).score([self._idle], [[self.acting.end_token]])
         return 0 * scores.log_probs.sum()
 
     @property
@@ -184,11 +171,15 @@ class Trainer:
 
     @property
     def training_scorer(self) -> Scorer:
-        return Scorer(self.learning, self.gpr, bool(self.config.runtime.gradient_checkpointing))
+        backbone = self.learning if self.trains_base else self.acting
+        return Scorer(backbone, self.gpr, bool(self.config.runtime.gradient_checkpointing))
 
-    def own_rows(self, step: int, rows: int, batch_size: int, seed: int) -> Sequence[tuple[int, int]]:
+    def sampler(self, examples: Sequence[Example], batch_size: int, seed: int) -> Sampler:
+        return Sampler([example.question for example in examples], batch_size, seed if self._shuffle else None)
+
+    def own_rows(self, sampler: Sampler, step: int) -> Sequence[tuple[int, int]]:
         """This process's part of a step's batch: each row's place in the batch, and its number."""
-        return self.processes.share(list(enumerate(batch_at(step, rows, batch_size, seed if self._shuffle else None))))
+        return self.processes.share(list(enumerate(sampler.batch(step))))
 
     def read(self, questions: Iterable[Question], *, prefill: bool = True) -> dict[Question, Context]:
         """The questions that can be asked, each with its context. The rest are counted, never cut short."""
@@ -197,17 +188,31 @@ class Trainer:
         usable = {}
         for question, context in zip(distinct, self.reader.read(messages, self.ask, prefill=prefill), strict=True):
             if isinstance(context, RowError):
-                if not self.skipped[context.reason]:
+                if context.reason not in self._skipped.values():
                     log.warning("Skipping sample %s, and any like it: %s.", question.sample_id, context)
-                self.skipped[context.reason] += 1
+                self._skipped[question.sample_id] = context.reason
             else:
                 usable[question] = context
         return usable
 
+    def skipped_rows(self) -> Counter[str]:
+        """How many rows any process could not ask, by reason."""
+        return Counter(ChainMap(*self.processes.gather(self._skipped)).values())
+
     def contexts(self, responses: Sequence[Response]) -> list[Context]:
-        """For scoring, where a decoder in training runs over the prompts itself."""
-        read = self.read((each.question for each in responses), prefill=not self.acting.in_training)
+        """For scoring. While the base is being trained, the scorer runs over the prompts itself."""
+        if self.trains_base and self.config.lora_vision and torch.is_grad_enabled():
+            questions, places = distinct_by([each.question for each in responses], lambda question: question)
+            messages = [student_message(self.ask.prompt, question) for question in questions]
+            contexts = self.reader.read_with_gradients(messages, self.ask.image_fit)
+            return [contexts[place] for place in places]
+        read = self.read((each.question for each in responses), prefill=not self.trains_base)
         return [read[each.question] for each in responses]
+
+    def target_tokens(self, example: Example) -> list[int] | None:
+        """The first of its targets that fits the token cap."""
+        candidates = map(self.reader.tokenizer.response, example.targets)
+        return next((tokens for tokens in candidates if len(tokens) <= self.ask.max_new_tokens), None)
 
     def micro_batches(self, responses: Iterable[R]) -> Iterator[list[R]]:
         """In the order given."""
@@ -222,8 +227,23 @@ class Trainer:
 
     def _tokens(self, batch: Sequence[Response]) -> int:
         prompt, response = max(each.prompt_length for each in batch), max(len(each.tokens) for each in batch)
-        prompts_run = len({each.question for each in batch}) if self.acting.in_training else 0
+        prompts_run = len({each.question for each in batch}) if self.trains_base else 0
         return len(batch) * (response + prompt // PROMPT_DISCOUNT) + prompts_run * prompt
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _new_gpr(backbone: Backbone, config: TrainConfig) -> GPRModules | None:
+    if not config.paths:
+        return None
+    shape = GPRShape.for_decoder(backbone.hidden_size, backbone.layer_count, config.gpr.layer_spacing)
+    widths = config.gpr.model_dump(exclude={"layer_spacing"}, exclude_none=True)
+    return GPRModules(shape.model_copy(update={"paths": config.paths, **widths})).to(backbone.device)
 
 
 def _square_norm(tensors: Iterable[Tensor], like: Tensor) -> Tensor:
@@ -244,5 +264,7 @@ def route_counts(routes: Iterable[Tensor]) -> dict[str, float]:
 
 
 def route_shares(counts: Mapping[str, float]) -> Metrics:
-    total = max(1, sum(counts[route.name] for route in Route))
+    """With the slow paths off there are no routes, and so no shares."""
+    if not (total := sum(counts[route.name] for route in Route)):
+        return {}
     return {f"{route.name.lower()}_share": counts[route.name] / total for route in Route}

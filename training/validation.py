@@ -1,41 +1,60 @@
-"""Keeping the weights that do best on the curriculum's validation rows, the warm start's among them."""
+"""Scoring every stage of training on the curriculum's validation rows, and keeping the best weights."""
 
 import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import torch
+from pydantic import TypeAdapter
 
 from ..core.files import atomic_write
 from ..core.hashing import derive_seed
+from ..core.settings import StrictModel
+from ..core.statistics import Difference, difference
 from ..data.curriculum_folder import Example
-from .logs import VALIDATION_FILE, Record, read_log, write_log
-from .ppo.rollouts import replay, roll_out, summarise
-from .trainer import Trainer, route_counts
+from ..models.checkpoint import StageScore, TrainOutcome
+from .logs import Record
+from .ppo.rollouts import Rollout, replay, roll_out, routes_taken
+from .trainer import Trainer, route_counts, route_shares
 
 log = logging.getLogger(__name__)
 
-# Argmax routes are used at inference only if they keep this much of each slow path's trained share.
+START = -1  # The step of the starting model. The warm start is step 0, and PPO's steps follow.
+# Two stages are equal if their accuracies are this close, and equally long if their lengths are.
+EQUAL_ACCURACY, EQUAL_LENGTH = 0.01, 0.05
+# On fewer rows, the best score is mostly luck.
+ROWS_TO_CHOOSE = 30
+# Argmax routes are used at inference only if they keep this much of each slow path's sampled share.
 KEPT_SHARE = 0.5
 _ROUTE_CHECK_ROWS = 16
 
 
-@torch.no_grad()
-def argmax_keeps_routes(trainer: Trainer) -> bool:
-    """Whether always taking the likeliest route still uses the slow paths about as much as sampling them does."""
-    questions = [example.question for example in trainer.processes.share(trainer.examples[:_ROUTE_CHECK_ROWS])]
-    jobs = [(question, derive_seed(question.input_id)) for question in questions]
-    rollouts = [rollout for rollout in roll_out(trainer, jobs, temperature=0, sample_routes=True) if rollout]
-    likeliest = []
-    for batch in trainer.micro_batches(rollouts):
-        responses, traces = [each.tokens for each in batch], [each.trace for each in batch]
-        scores = replay(trainer.scorer, trainer.contexts(batch), responses, traces, temperature=1)
-        likeliest.append(scores.route_distributions.argmax(-1))
-    sampled, kept = (
-        trainer.processes.total(route_counts(r)) for r in ([each.trace.routes for each in rollouts], likeliest)
-    )
-    return all(kept[route] >= KEPT_SHARE * count for route, count in sampled.items())
+class Candidate(StrictModel):
+    """The weights after a step, used in one way. `correct` is by the row's number, and lacks rows that were skipped."""
+
+    step: int
+    slow_paths: bool
+    sample_routes: bool
+    correct: dict[int, bool]
+    length: float
+    route_shares: dict[str, float]
+
+    @property
+    def accuracy(self) -> float:
+        return fmean(self.correct.values()) if self.correct else 0
+
+    def minus(self, other: "Candidate", groups: Sequence[str]) -> Difference | None:
+        shared = (row for row in self.correct if row in other.correct)
+        return difference([(groups[row], self.correct[row] - other.correct[row]) for row in shared])
+
+    def record(self) -> Record:
+        scores = {"rows": len(self.correct), "accuracy": self.accuracy, "length": self.length, **self.route_shares}
+        return {"step": self.step, **(scores if self.correct else {})}
+
+
+_CANDIDATES = TypeAdapter(list[Candidate])
 
 
 def validation_steps(steps: int, validations: int) -> set[int]:
@@ -44,54 +63,184 @@ def validation_steps(steps: int, validations: int) -> set[int]:
     return {0, steps, *(round(steps * part / count) for part in range(count))}
 
 
-class BestCheckpoint:
-    """Weights are written before the record that makes them the best, so a kill between the two loses nothing.
+def choose(candidates: Sequence[Candidate], groups: Sequence[str]) -> Candidate:
+    """The most accurate; among equals the shorter, and then the later. It is never less accurate than the first.
 
-    With no rows to judge by, the latest weights are kept.
+    With too few rows to choose by, a later one is taken unless it is clearly worse.
     """
+    kept, top = candidates[0], candidates[0].accuracy
+    for candidate in candidates[1:]:
+        top = max(top, candidate.accuracy)
+        if len(candidate.correct) < ROWS_TO_CHOOSE:
+            changes = (candidate.minus(other, groups) for other in (kept, candidates[0]))
+            wins = all(change is None or change.high >= 0 for change in changes)
+        else:
+            is_contender = candidate.accuracy >= max(top - EQUAL_ACCURACY, candidates[0].accuracy)
+            is_longer = candidate.length > (1 + EQUAL_LENGTH) * kept.length
+            wins = is_contender and (kept.accuracy < top - EQUAL_ACCURACY or not is_longer)
+        kept = candidate if wins else kept
+    return kept
+
+
+def validations_without_improvement(candidates: Sequence[Candidate]) -> int:
+    """Since the last that was more accurate than all before it, or as accurate and shorter."""
+    best, top = candidates[0], candidates[0].accuracy
+    for candidate in candidates[1:]:
+        is_shorter = candidate.length < (1 - EQUAL_LENGTH) * best.length
+        if candidate.accuracy > top or (is_shorter and candidate.accuracy >= top - EQUAL_ACCURACY):
+            best, top = candidate, max(top, candidate.accuracy)
+    return len({candidate.step for candidate in candidates if candidate.step > best.step})
+
+
+@torch.no_grad()
+def argmax_keeps_routes(trainer: Trainer) -> bool:
+    """Whether always taking the likeliest route still uses the slow paths about as much as sampling them does."""
+    examples = trainer.processes.share(trainer.examples[:_ROUTE_CHECK_ROWS])
+    rollouts = [rollout for rollout in _greedy(trainer, examples, True, True) if rollout]
+    likeliest = route_counts(
+        replay(trainer.scorer, trainer.contexts(batch), batch, temperature=1).route_distributions.argmax(-1)
+        for batch in trainer.micro_batches(rollouts)
+    )
+    sampled, kept = map(trainer.processes.total, (routes_taken(rollouts), likeliest))
+    return all(kept[route] >= KEPT_SHARE * count for route, count in sampled.items())
+
+
+def _greedy(trainer: Trainer, examples: Sequence[Example], slow_paths: bool, sampled: bool) -> list[Rollout | None]:
+    jobs = [(example.question, derive_seed(example.question.input_id)) for example in examples]
+    return roll_out(trainer, jobs, temperature=0, slow_paths=slow_paths, sample_routes=sampled)
+
+
+class Validator:
+    """Weights are written before the record that makes them the best, so a kill between the two loses nothing."""
 
     def __init__(self, trainer: Trainer, examples: Sequence[Example], folder: Path) -> None:
-        self._trainer, self._lessons, self._folder = trainer, examples, folder
-        self._records = trainer.processes.gather(
-            read_log(folder / VALIDATION_FILE) if trainer.processes.is_main_process else []
+        self._trainer, self.examples, self._folder = trainer, examples, folder
+        self._groups = [
+            each.question.pictures[0].digest if each.question.pictures else each.question.input_id for each in examples
+        ]
+        self._file = folder / "validation.json"
+        stored = trainer.processes.is_main_process and self._file.is_file()
+        self._candidates = trainer.processes.gather(
+            _CANDIDATES.validate_json(self._file.read_bytes()) if stored else []
         )[0]
 
     @property
-    def best(self) -> Record:
-        """By accuracy, and among equals by reward, which prefers cheaper and better calibrated answers."""
-        return max(self._records, key=lambda r: (r["accuracy"], r["reward"]) if "accuracy" in r else (-1, r["step"]))
+    def best(self) -> Candidate:
+        return choose(self._candidates, self._groups)
 
     @property
     def best_weights(self) -> Path:
-        return self._folder / f"kept-{self.best['step']}"
+        return self._folder / f"kept-{self.best.step}"
 
-    def consider(self, step: int) -> Record | None:
-        """The present weights' record, unless a run that was killed already made it."""
-        if any(record["step"] == step for record in self._records):
+    def check_start(self, slow_paths: bool, sample_routes: bool) -> None:
+        if self.examples and not self._candidates:
+            self._add([self._measure(START, slow_paths, sample_routes)])
+
+    def check(self, step: int) -> Record | None:
+        """Score the present weights, unless a run that was killed already has."""
+        if any(candidate.step == step for candidate in self._candidates):
             return None
-        self._records.append(record := {"step": step, **self._measure()})
-        if "accuracy" in record:
-            log.info(
-                "Validation after %s: %.1f%% right, %.0f tokens, %.0f%% fast.",
-                f"PPO step {step}" if step else "the warm start",
-                *(100 * record["accuracy"], record["length"], 100 * record["fast_share"]),
+        trainer = self._trainer
+        if trainer.gpr is None:
+            new = [self._measure(step, False, False)]
+        else:
+            new = [on := self._measure(step, True, sample_routes := not argmax_keeps_routes(trainer))]
+            # The later wins a tie. Slow paths cost time and cannot be exported, but `--tune gpr` has nothing else.
+            if self.examples and trainer.base_weights:
+                new = [on, self._measure(step, False, sample_routes)]
+            elif self.examples and not self._candidates[0].slow_paths:
+                new = [self._candidates[0].model_copy(update={"step": step, "sample_routes": sample_routes}), on]
+        self._add(new)
+        return new[-1].record()
+
+    def has_stalled(self, step: int) -> bool:
+        patience, trained = self._trainer.config.ppo.patience, [c for c in self._candidates if 0 <= c.step <= step]
+        can_tell = len(trained[-1].correct) >= ROWS_TO_CHOOSE
+        return bool(patience and can_tell and validations_without_improvement(trained) >= patience)
+
+    def curve(self) -> list[Record]:
+        """From the warm start on, with the slow paths as the trained weights do best."""
+        trained = [candidate for candidate in self._candidates if candidate.step != START]
+        slow_paths = choose(trained, self._groups).slow_paths or not self._trainer.base_weights
+        return [candidate.record() for candidate in trained if candidate.slow_paths == slow_paths]
+
+    def outcome(self, stopped_early: str | None) -> TrainOutcome:
+        best, start = self.best, self._candidates[0]
+        step = None if best.step == START else best.step
+        if not best.correct:
+            return TrainOutcome(ppo_step=step, stopped_early=stopped_early)
+        note = None
+        if step is None or not (best.slow_paths or self._trainer.base_weights):
+            note = "Training did not improve on the starting model, so this checkpoint answers as that model does."
+        elif len(best.correct) < ROWS_TO_CHOOSE:
+            note = (
+                f"{len(best.correct)} validation rows are too few to choose by, so the last stage that was not clearly "
+                f"worse is kept. Mine {5 * ROWS_TO_CHOOSE} rows or more."
             )
+        return TrainOutcome(
+            ppo_step=step,
+            validation={name: value for name, value in best.record().items() if name != "step"},
+            stopped_early=stopped_early,
+            stages=self._stages(),
+            gain=best.minus(start, self._groups),
+            note=note,
+        )
+
+    def _stages(self) -> tuple[StageScore, ...]:
+        """The start, the warm start and PPO's best step. Each is compared with the stage that it adds something to."""
+        best, later = self.best, [candidate for candidate in self._candidates if candidate.step > 0]
+        ppo_step = best.step if best.step > 0 or not later else choose(later, self._groups).step
+        shown = {(c.step, c.slow_paths): c for c in self._candidates if c.step in (START, 0, ppo_step)}
+        stages = []
+        for (step, slow_paths), candidate in sorted(shown.items()):
+            earlier = shown.get((0, slow_paths) if step > 0 else (0, False) if slow_paths else (START, False))
+            against = None if step == START else earlier or self._candidates[0]
+            stages.append(
+                StageScore(
+                    name=self._name(candidate),
+                    accuracy=candidate.accuracy,
+                    length=candidate.length,
+                    kept=candidate is best,
+                    against=self._name(against) if against else None,
+                    change=candidate.minus(against, self._groups) if against else None,
+                )
+            )
+        return tuple(stages)
+
+    def _name(self, candidate: Candidate) -> str:
+        if candidate.step == START:
+            return "Starting model"
+        stage = f"PPO step {candidate.step}" if candidate.step else "Warm start"
+        return stage if self._trainer.gpr is None else f"{stage}, slow paths {'on' if candidate.slow_paths else 'off'}"
+
+    def _measure(self, step: int, slow_paths: bool, sample_routes: bool) -> Candidate:
+        trainer, processes = self._trainer, self._trainer.processes
+        rows = processes.share(range(len(self.examples)))
+        found = _greedy(trainer, [self.examples[row] for row in rows], slow_paths, sample_routes)
+        own = {row: (each.correct, len(each.tokens)) for row, each in zip(rows, found, strict=True) if each}
+        results = sorted(item for part in processes.gather(own) for item in part.items())
+        candidate = Candidate(
+            step=step,
+            slow_paths=slow_paths,
+            sample_routes=sample_routes,
+            correct={row: correct for row, (correct, _) in results},
+            length=fmean(length for _, (_, length) in results) if results else 0,
+            route_shares=route_shares(processes.total(routes_taken(filter(None, found)))),
+        )
+        if results:
+            scores = 100 * candidate.accuracy, candidate.length
+            log.info("%s: %.1f%% right on the validation rows, in %.1f tokens.", self._name(candidate), *scores)
+        return candidate
+
+    def _add(self, new: Sequence[Candidate]) -> None:
+        self._candidates += new
         if self._trainer.processes.is_main_process:
-            if record is self.best:
+            if self.best.step == new[0].step:
                 shutil.rmtree(self.best_weights, ignore_errors=True)
                 with atomic_write(self.best_weights) as draft:
                     draft.mkdir()
                     self._trainer.export(draft)
-            write_log(self._folder / VALIDATION_FILE, self._records)
+            with atomic_write(self._file) as draft:
+                draft.write_bytes(_CANDIDATES.dump_json(self._candidates))
             for beaten in set(self._folder.glob("kept-*")) - {self.best_weights}:
                 shutil.rmtree(beaten)
-        return record
-
-    def _measure(self) -> Record:
-        """Greedy, and routed as the checkpoint will be."""
-        trainer = self._trainer
-        sample_routes = not argmax_keeps_routes(trainer)
-        jobs = [(each.question, derive_seed(each.question.input_id)) for each in trainer.processes.share(self._lessons)]
-        rollouts = [r for r in roll_out(trainer, jobs, temperature=0, sample_routes=sample_routes) if r]
-        scores = {"rows" if name == "rollouts" else name: value for name, value in summarise(trainer, rollouts).items()}
-        return scores | {"sample_routes": sample_routes}

@@ -1,7 +1,8 @@
-"""The warm start: paths and controllers learn together from right responses.
+"""The warm start: supervised fine-tuning on right responses.
 
-This is where the attribution labels act. A row's label sets the share of its tokens and layers that
-should take each path.
+The base model's adapters or layers learn first, with the slow paths off, so that this model is good by itself and
+can be exported. The GPR modules then learn on top of it. There, a row's label sets the share of its tokens and
+layers that should take each path.
 """
 
 import logging
@@ -13,25 +14,39 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ..core.errors import GproError
 from ..core.hashing import derive_seed
 from ..core.records import Question, Route
 from ..data.curriculum_folder import Example
 from ..models.gpr.modules import RouteChoice, route_noise
 from ..models.scoring import Scores, previous_step
 from .config import TrainConfig
-from .trainer import Metrics, Trainer, adamw, route_counts, route_shares, steps_for
+from .schedule import steps_for
+from .trainer import Metrics, Trainer, adamw, route_counts, route_shares
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Target:
+class Target:
+    """A right response to learn. `seed` draws its routes."""
+
     question: Question
     prompt_length: int
     tokens: list[int]
-    budget: list[float]
     seed: int
+    budget: Sequence[float] = ()
+
+
+def score_targets(trainer: Trainer, batch: Sequence[Target], *, slow_paths: bool) -> Scores:
+    """With gradients. Routes are sampled, and the loss reaches the controllers straight through them."""
+    scorer, contexts, responses = trainer.training_scorer, trainer.contexts(batch), [each.tokens for each in batch]
+    if scorer.gpr is None or not slow_paths:
+        return scorer.score(contexts, responses)
+    noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
+    noise = noise.to(scorer.backbone.device)
+    uncertainty = trainer.scorer.estimate_uncertainty(contexts, responses, noise)
+    before = previous_step(uncertainty, [len(response) for response in responses])
+    return scorer.score(contexts, responses, RouteChoice(before, noise, straight_through=True))
 
 
 def route_budgets(examples: Sequence[Example], config: TrainConfig) -> list[list[float]]:
@@ -56,71 +71,64 @@ def budget_penalty(distributions: Tensor, lengths: Sequence[int], budgets: Tenso
     return (torch.xlogy(budgets, budgets) - budgets * shares.clamp(min=1e-8).log()).sum(-1)
 
 
-class WarmStart:
-    name = "Warm start"
+def warm_start_phases(trainer: Trainer) -> list["WarmStart"]:
+    """The base model's phase and then the GPR modules', each if it has weights to train."""
+    rows = [(example, tokens) for example in trainer.examples if (tokens := trainer.target_tokens(example))]
+    if trainer.config.warm_start.epochs and (left_out := len(trainer.examples) - len(rows)):
+        log.info("%d rows have no target within the token cap, so only PPO trains on them.", left_out)
+    look_ups = dict.fromkeys(look_up for example in trainer.examples for look_up in example.look_ups)
+    rows += [(example, tokens) for example in look_ups if (tokens := trainer.target_tokens(example))]
+    parts = [False] * bool(trainer.base_weights) + [True] * (trainer.gpr is not None)
+    return [WarmStart(trainer, rows, trains_gpr) for trains_gpr in parts]
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._config = trainer, trainer.config.warm_start
-        self._batch_size = self._config.batch_size or 1
-        self.targets: list[tuple[Example, list[int]]] = []
-        for example in trainer.examples:
-            candidates = map(trainer.reader.tokenizer.response, example.targets)
-            if target := next((ids for ids in candidates if len(ids) <= trainer.ask.max_new_tokens), None):
-                self.targets.append((example, target))
-        if self._config.epochs and not self.targets:
-            raise GproError(
-                "No curriculum row has a right response within the token cap to warm-start from. "
-                "Mine with more --rollouts, or label with a teacher, which writes solutions."
-            )
-        if self._config.epochs and (left_out := len(trainer.examples) - len(self.targets)):
-            log.info("%d rows have no right response within the token cap; only PPO trains on them.", left_out)
-        self._budgets = route_budgets([example for example, _ in self.targets], trainer.config)
-        self.steps = steps_for(self._config.epochs or 0, len(self.targets), self._batch_size)
-        self.weights = trainer.weights()
-        self.optimizer = adamw(
-            (trainer.gpr.parameters(), self._config.learning_rate),
-            (trainer.decoder_weights.values(), self._config.decoder_learning_rate),
-        )
+
+class WarmStart:
+    def __init__(self, trainer: Trainer, rows: Sequence[tuple[Example, list[int]]], trains_gpr: bool) -> None:
+        self._trainer, self._config, self.rows, self.trains_gpr = trainer, trainer.config.warm_start, rows, trains_gpr
+        self.trains_base = not trains_gpr
+        config, self._batch_size = self._config, self._config.batch_size or 1
+        self.part = "GPR modules" if trains_gpr else "layers" if trainer.config.tune == "full" else "adapters"
+        self.name = f"Warm start of the {self.part}"
+        self.learning_rate = config.learning_rate if trains_gpr else config.decoder_learning_rate
+        self.steps = steps_for((config.gpr_epochs if trains_gpr else config.epochs) or 0, len(rows), self._batch_size)
+        self.weights = trainer.weights(base=self.trains_base, gpr=trains_gpr)
+        self.optimizer = adamw((self.weights.values(), self.learning_rate))
+        examples, self._seed = [example for example, _ in rows], derive_seed(trainer.config.seed, "warm start")
+        self._budgets = route_budgets(examples, trainer.config)
+        self._sampler = trainer.sampler(examples, self._batch_size, self._seed)
 
     def step(self, step: int) -> Metrics:
         trainer, targets = self._trainer, self._targets(step)
         whole = trainer.processes.total({"rows": len(targets), "tokens": sum(len(each.tokens) for each in targets)})
         if not whole["rows"]:
             return {}
-        sums: Counter[str] = Counter()
+        losses, routes = Counter[str](), Counter[str]()
 
-        def loss_of(batch: Sequence[_Target]) -> Tensor:
-            scores = self._score(batch)
+        def loss_of(batch: Sequence[Target]) -> Tensor:
+            scores = score_targets(trainer, batch, slow_paths=self.trains_gpr)
+            loss = -scores.log_probs.sum() / whole["tokens"]
+            losses.update({"loss": loss.item()})
+            if not self.trains_gpr:
+                return loss
             budgets = torch.tensor([each.budget for each in batch], device=scores.routes.device)
             penalties = budget_penalty(scores.route_distributions, [len(each.tokens) for each in batch], budgets)
-            loss, penalty = -scores.log_probs.sum() / whole["tokens"], penalties.sum() / whole["rows"]
-            sums.update({"loss": loss.item(), "budget_penalty": penalty.item(), **route_counts([scores.routes])})
+            penalty = penalties.sum() / whole["rows"]
+            losses.update({"budget_penalty": penalty.item()})
+            routes.update(route_counts([scores.routes]))
             return loss + self._config.budget_weight * penalty
 
         norm = trainer.update(self.optimizer, list(trainer.micro_batches(targets)), loss_of)
-        totals = trainer.processes.total(sums)
-        return (
-            {name: totals[name] for name in ("loss", "budget_penalty")} | route_shares(totals) | {"gradient_norm": norm}
-        )
+        total = trainer.processes.total
+        return {**total(losses), **route_shares(total(routes)), "gradient_norm": norm}
 
-    def _targets(self, step: int) -> list[_Target]:
-        trainer, seed = self._trainer, derive_seed(self._trainer.config.seed, "warm start")
+    def _targets(self, step: int) -> list[Target]:
+        trainer, seed = self._trainer, self._seed
         targets = []
-        for place, row in trainer.own_rows(step, len(self.targets), self._batch_size, seed):
-            example, target = self.targets[row]
+        for place, row in trainer.own_rows(self._sampler, step):
+            example, tokens = self.rows[row]
             for question, context in trainer.read([example.question], prefill=False).items():
                 targets.append(
-                    _Target(question, context.length, target, self._budgets[row], derive_seed(seed, step, place))
+                    Target(question, context.length, tokens, derive_seed(seed, step, place), self._budgets[row])
                 )
-        return sorted(targets, key=lambda each: len(each.tokens))
-
-    def _score(self, batch: Sequence[_Target]) -> Scores:
-        scorer = self._trainer.training_scorer
-        contexts, targets = self._trainer.contexts(batch), [each.tokens for each in batch]
-        noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
-        noise = noise.to(scorer.backbone.device)
-        uncertainty = self._trainer.scorer.estimate_uncertainty(contexts, targets, noise)
-        lengths = [len(target) for target in targets]
-        return scorer.score(
-            contexts, targets, RouteChoice(previous_step(uncertainty, lengths), noise, straight_through=True)
-        )
+        # By length, to spare padding, unless that would part the questions about an image that must be run.
+        return targets if self.trains_base else sorted(targets, key=lambda each: len(each.tokens))

@@ -1,47 +1,53 @@
-"""`build-curriculum`: sample labelled failures and solved rows into a folder that training can run from."""
+"""`build-curriculum`: sample failures and solved rows into a folder that training can run from."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
 import polars as pl
-import pyarrow as pa
 
 from ...attribution.probes import update_probe_labels
 from ...core.errors import GproError, RowError, UsageError
 from ...core.hashing import content_key
 from ...core.layout import Layout, PathLike
 from ...core.model_places import note_place
-from ...core.records import Kind
+from ...core.records import Fact, Kind
 from ...data.curriculum_folder import Decontamination, Manifest, Order, TargetStyle
 from ...data.readers.published import PUBLICATIONS
 from ...evaluation.benchmarks import Benchmark
 from ...inference.runner import regrade
 from ...models.checkpoint import public_name
+from ...models.loader import ModelLoader
 from ...store.database import Store, fetch_rows
 from ...store.runs import Run, mined_run
 from ...store.sources import QuestionMaker, SourceRecord, read_sources
 from ..sources.ingest import mend_sources
 from .exports import EXPORTS
-from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, Selection, select_rows
+from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, select_rows
 from .splits import adopt_earlier_sides, fix_sides, validation_ids, with_sides
-from .targets import choose_targets, is_bare, restyle
+from .targets import Material, Student, choose_targets, look_ups
 from .writing import Entry, export_names, shard_names, write_curriculum
 
 log = logging.getLogger(__name__)
 
-# A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer.
-# So is one that shows the image of a benchmark that was evaluated here.
+# A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer. So is one that
+# shows the image of a benchmark that was evaluated here. Cut-off responses and unclear failures only validate, since
+# a score without them would flatter the starting model.
 _POOL = """
-SELECT sample_id, coalesce(cause, 'solved') AS kind, pass_rate, source, group_id, teacher, teacher_key
+SELECT
+    sample_id, pass_rate, source, group_id, teacher, teacher_key, place,
+    CASE WHEN result = 'solved' THEN result WHEN cause IN ('perception', 'reasoning') THEN cause ELSE 'unlabelled' END
+        AS kind,
+    result != 'cut off' AND cause IS DISTINCT FROM 'unclear' AS can_train
 FROM results JOIN (SELECT sample_id, group_id FROM sample_index) USING (sample_id)
 LEFT JOIN (SELECT run_id, sample_id, cause, teacher, teacher_key FROM ({labels})) USING (run_id, sample_id)
 ANTI JOIN conflicts USING (sample_id)
-WHERE run_id = $run_id AND NOT held_out AND (result = 'solved' OR cause IN ('perception', 'reasoning'))
+WHERE run_id = $run_id AND NOT held_out AND coalesce(cause, '') NOT IN ('not_a_failure', 'bad_question')
     AND sample_id NOT IN (
         SELECT sample_id FROM (SELECT sample_id, unnest(group_keys) AS digest FROM source_rows)
         SEMI JOIN benchmark_images USING (digest)
@@ -70,11 +76,20 @@ LEFT JOIN (
     FROM labels JOIN chosen USING (sample_id)
     WHERE run_id = $run_id AND solution IS NOT NULL AND cause IS NOT NULL AND kind != 'solved' GROUP BY sample_id
 ) USING (sample_id)
+LEFT JOIN (
+    SELECT sample_id, facts AS teacher_facts FROM labels SEMI JOIN chosen USING (sample_id, teacher_key)
+    WHERE run_id = $run_id
+) USING (sample_id)
+ORDER BY sample_id
 """
 
-_SOME_RESPONSES = "SELECT response FROM responses WHERE run_id = $run_id AND rollout = 0 ORDER BY input_id LIMIT 1000"
+_MINED_SAMPLE = """
+SELECT samples.*, response, correct FROM attempts SEMI JOIN sampled USING (sample_id) JOIN samples USING (sample_id)
+WHERE run_id = $run_id AND rollout = 0 ORDER BY group_id, sample_id
+"""
+_SAMPLE_ROWS = 1000
 
-_NO_VALIDATION = "No image could be spared for validation, so `train` cannot check that PPO helps."
+_NO_VALIDATION = "No image could be spared for validation, so `train` cannot check that it helps."
 
 
 @dataclass(frozen=True)
@@ -83,32 +98,51 @@ class CurriculumResult:
     manifest: Manifest
 
 
+@dataclass(frozen=True)
+class _Request:
+    size: int | None
+    teacher: str | None
+    seed: int
+    order: Order
+    shares: Mapping[Kind, float] | None
+    targets: TargetStyle
+    formats: Sequence[str]
+    out: PathLike | None
+
+
 def build_curriculum(
-    size: int,
+    size: int | None = None,
     *,
     model: PathLike | None = None,
     teacher: str | None = None,
     seed: int = 0,
     order: Order = "shuffled",
-    targets: TargetStyle = "whole",
+    shares: Sequence[float] | None = None,
+    targets: TargetStyle = "auto",
     formats: Sequence[str] = (),
     out: PathLike | None = None,
     workspace: PathLike | None = None,
+    loader: ModelLoader | None = None,
 ) -> CurriculumResult:
-    """Exactly `size` rows for the latest mined model, or for `model`. The same seed gives the same bytes.
+    """Exactly `size` rows, or what the pool has up to 30,000, for the latest mined model or for `model`.
 
-    `targets` is what the warm start learns: right responses whole, condensed to their working, or the answers alone.
+    `shares` are those of perception failures, reasoning failures and solved rows. `targets` is what the warm start
+    learns. With "auto", that follows from what each question needs, and the student may be asked to find that out.
+    The same seed gives the same bytes.
     """
-    if size < 1 or seed < 0:
+    if (size is not None and size < 1) or seed < 0:
         raise UsageError("--size must be at least 1, and --seed cannot be negative.")
     formats = sorted({formats} if isinstance(formats, str) else set(formats) - {"gpro"})
     if order not in get_args(Order) or not EXPORTS.keys() >= set(formats):
         raise UsageError(f"--order is one of {', '.join(get_args(Order))}, and --format one of {', '.join(EXPORTS)}.")
     if targets not in get_args(TargetStyle):
         raise UsageError(f"--targets is one of {', '.join(get_args(TargetStyle))}.")
+    if shares is not None and not (len(shares) == len(SHARES) and min(shares) >= 0 and 0 < sum(shares) < math.inf):
+        raise UsageError("Give --shares three numbers, for perception, reasoning and solved rows, such as 40,40,20.")
+    by_kind = None if shares is None else {kind: each / sum(shares) for kind, each in zip(SHARES, shares, strict=True)}
     store = Store(Layout.at(workspace))
-    run = mined_run(store, model)
-    build = partial(_build, store, run, size, teacher, seed, order, targets, formats, out)
+    request = _Request(size, teacher, seed, order, by_kind, targets, formats, out)
+    build = partial(_build, store, mined_run(store, model), request, loader)
     try:
         return build()
     except RowError as error:  # That raised its source's alarm, so the next attempt mends it first.
@@ -119,17 +153,8 @@ def build_curriculum(
         raise GproError(f"An image cannot be read, so no curriculum was written ({error})") from error
 
 
-def _build(
-    store: Store,
-    run: Run,
-    size: int,
-    teacher: str | None,
-    seed: int,
-    order: Order,
-    targets: TargetStyle,
-    formats: Sequence[str],
-    out: PathLike | None,
-) -> CurriculumResult:
+def _build(store: Store, run: Run, request: _Request, loader: ModelLoader | None) -> CurriculumResult:
+    teacher = request.teacher
     mend_sources(store)
     regrade(store)
     update_probe_labels(store, run)
@@ -138,29 +163,36 @@ def _build(
         query = _POOL.format(labels="FROM causes" if teacher is None else _ONE_TEACHERS)
         parameters = {"run_id": run.run_id} | ({} if teacher is None else {"teacher": teacher})
         pool = pl.DataFrame(database.sql(query, params=parameters).to_arrow_table())
-        if (pool["kind"] == Kind.SOLVED.value).all():
-            by = "" if teacher is None else f" by {teacher}"
-            raise GproError(
-                f"No failure of {run.model} is labelled perception or reasoning{by}. Run `gpro-data attribute` first."
-            )
+        if teacher is not None and pool["teacher"].is_null().all():
+            raise GproError(f"{teacher} has labelled no failure of {run.model}. Run `gpro-data attribute` first.")
         pool = with_sides(database, pool)
-        selection = select_rows(pool.filter(pl.col("side") == "train"), size, seed, order)
+        training_side = pool.filter(pl.col("side") == "train")
+        if (candidates := training_side.filter("can_train")).is_empty():
+            raise GproError(f"No row that {run.model} answered can be trained on. See why with `gpro-data status`.")
+        selection = select_rows(candidates, request.size, request.seed, request.order, request.shares)
         fix_sides(database, pool)
     ids = {"train": selection.sample_ids, "validation": validation_ids(pool)}
-    chosen = pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]]))
-    by_id = _entries(store, run, chosen.to_arrow(), targets)
+    chosen = pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]])).drop("place")
+    student, sampled = Student(store, run, loader), training_side.sort("place", "sample_id").head(_SAMPLE_ROWS)
+    by_id = _entries(store, run, chosen, sampled, request.targets, student)
+    notes = list(selection.notes)
+    if student.was_missed:
+        notes.append(
+            f"{public_name(run.model)} could not be asked, so it is assumed that its working helps it, and no target "
+            "was made with a hint."
+        )
     splits = {split: [by_id[sample_id] for sample_id in each] for split, each in ids.items() if each}
     used = {entry.source for entry in by_id.values()}
     sources = {
         public_name(name): record for name, record in sorted(read_sources(store).items()) if public_name(name) in used
     }
-    manifest = _manifest(run, selection, splits, sources, seed, order, targets, formats)
+    manifest = _manifest(run, request, splits, sources, notes)
     for note in manifest.notes:
         log.warning(note)
     shelf = store.layout.curricula
-    folder = (
-        shelf.folder / "-".join([str(size), manifest.id, *formats]) if out is None else Path(out).expanduser().resolve()
-    )
+    folder = shelf.folder / "-".join([str(manifest.rows), manifest.id, *request.formats])
+    if request.out is not None:
+        folder = Path(request.out).expanduser().resolve()
     note_place(store.layout.root, manifest.model_key, run.location)
     write_curriculum(folder, manifest, splits)
     shelf.set_latest(folder)
@@ -168,36 +200,31 @@ def _build(
 
 
 def _manifest(
-    run: Run,
-    selection: Selection,
-    splits: dict[str, list[Entry]],
-    sources: dict[str, SourceRecord],
-    seed: int,
-    order: Order,
-    targets: TargetStyle,
-    formats: Sequence[str],
+    run: Run, request: _Request, splits: dict[str, list[Entry]], sources: dict[str, SourceRecord], notes: list[str]
 ) -> Manifest:
     def names(benchmarks: Sequence[str]) -> list[str]:
         return [Benchmark.named(text).name for text in benchmarks]
 
     entries = splits["train"]
+    distinct = {entry.question.sample_id: entry for entry in entries}
+    kinds = {kind: sum(entry.kind is kind for entry in entries) for kind in Kind}
     teachers = dict(sorted(Counter(entry.teacher for entry in entries if entry.teacher).items()))
     rows = {split: [entry.columns() for entry in each] for split, each in splits.items()}
     return Manifest(
-        id=content_key(run.identity, run.ask.model_dump(), order, rows)[:12],
+        id=content_key(run.identity, run.ask.model_dump(), request.order, rows)[:12],
         model=public_name(run.location),
         model_key=content_key(run.identity) if Path(run.location).is_absolute() else "",
         ask=run.ask,
         prompt_hash=content_key(run.ask.prompt)[:12],
-        seed=seed,
-        order=order,
-        targets=targets,
-        selection={f"share_of_{kind}": share for kind, share in SHARES.items()}
+        seed=request.seed,
+        order=request.order,
+        targets=request.targets,
+        selection={f"share_of_{kind}": share for kind, share in (request.shares or SHARES).items()}
         | {"max_repeats": MAX_REPEATS, "max_never_solved_share": MAX_NEVER_SOLVED_SHARE},
         rows=len(entries),
-        distinct_rows=len(set(selection.sample_ids)),
+        distinct_rows=len(distinct),
         validation_rows=len(splits.get("validation", ())),
-        kinds={kind: sum(entry.kind is kind for entry in entries) for kind in Kind},
+        kinds={kind: count for kind, count in kinds.items() if count or kind is not Kind.UNLABELLED},
         sources=dict(sorted(Counter(entry.source for entry in entries).items())),
         teachers=teachers,
         teacher_keys={name: sorted({e.teacher_key or "" for e in entries if e.teacher == name}) for name in teachers},
@@ -212,44 +239,58 @@ def _manifest(
             for name, each in sources.items()
         },
         notes=([] if "validation" in splits else [_NO_VALIDATION])
-        + selection.notes
+        + notes
         + [
             f"{name} was not checked for items of {', '.join(names(record.benchmarks_unchecked))}, so it may hold some."
             for name, record in sources.items()
             if record.benchmarks_unchecked
         ],
         files={split: shard_names(split, len(each)) for split, each in splits.items()},
-        exports={format: export_names(format, splits) for format in formats},
+        exports={format: export_names(format, splits) for format in request.formats},
+        target_origins=dict(Counter(e.targets[0].origin if e.targets else "none" for e in entries).most_common()),
+        look_ups=sum(len(entry.look_ups) for entry in distinct.values()),
     )
 
 
-def _entries(store: Store, run: Run, chosen: pa.Table, style: TargetStyle) -> dict[str, Entry]:
+def _entries(
+    store: Store, run: Run, chosen: pl.DataFrame, sampled: pl.DataFrame, style: TargetStyle, student: Student
+) -> dict[str, Entry]:
+    """By sample id. Validation rows get no targets, and have no say in those of the others."""
     make_question, parameters = QuestionMaker(store), {"run_id": run.run_id}
     with store.open() as database:
-        database.register("chosen", chosen)
+        database.register("chosen", chosen.to_arrow())
+        database.register("sampled", sampled.select("sample_id").to_arrow())
         rows = fetch_rows(database, _CHOSEN, parameters)
-        responses = database.execute(_SOME_RESPONSES, parameters).fetchall()
-    terse = 2 * sum(is_bare(response) for (response,) in responses) > len(responses)
-    entries = {}
-    for row in rows:
-        question, kind = make_question(row), Kind(row["kind"])
-        targets = choose_targets(
-            question,
-            row["right_responses"] or [],
-            row["teacher_solution"],
-            row["solution"],
-            solved=kind is Kind.SOLVED,
-            student_is_terse=terse,
-        )
-        entries[row["sample_id"]] = Entry(
-            question,
+        mined = fetch_rows(database, _MINED_SAMPLE, parameters)
+    entries = {
+        row["sample_id"]: Entry(
+            make_question(row),
             public_name(row["source"]),
             row["category"],
-            kind,
+            Kind(row["kind"]),
             row["pass_rate"],
             row["teacher"] and public_name(row["teacher"]),
             row["teacher_key"],
             [image["phash"] for image in row["images"]],
-            restyle(targets, style, question, run.ask.prompt),
         )
+        for row in rows
+    }
+    materials = [
+        Material(
+            entries[row["sample_id"]].question,
+            Kind(row["kind"]),
+            row["right_responses"] or (),
+            row["teacher_solution"],
+            row["solution"],
+            [Fact(**fact) for fact in row["facts"] or row["teacher_facts"] or ()],
+        )
+        for row in rows
+        if row["side"] == "train"
+    ]
+    answered = [(make_question(row), row["response"], bool(row["correct"])) for row in mined]
+    targets = choose_targets(materials, style, answered, run.ask, student.ask)
+    readings = look_ups(materials, run.ask.prompt) if style == "auto" else [[] for _ in materials]
+    for material, own, more in zip(materials, targets, readings, strict=True):
+        sample_id = material.question.sample_id
+        entries[sample_id] = replace(entries[sample_id], targets=own, look_ups=more)
     return entries

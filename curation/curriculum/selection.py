@@ -1,6 +1,7 @@
 """Choosing which rows make up a curriculum, how often each appears, and in what order."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -17,6 +18,7 @@ K = TypeVar("K")
 # The fast path needs solved rows to learn from.
 SHARES = {Kind.PERCEPTION: 0.4, Kind.REASONING: 0.4, Kind.SOLVED: 0.2}
 MAX_REPEATS = 4
+MAX_DEFAULT_SIZE = 30_000
 # Each further copy of a row is this much less likely than the one before.
 REPEAT_DECAY = 0.25
 # Of each kind of failure. Where no rollout is right, PPO has nothing to prefer, and the gold may be wrong.
@@ -41,17 +43,53 @@ def apportion(size: int, shares: Mapping[K, float], room: Mapping[K, int]) -> di
     return counts
 
 
-def select_rows(pool: pl.DataFrame, size: int, seed: int, order: Order = "shuffled") -> Selection:
-    """Exactly `size` rows from `pool`, which has sample_id, kind, pass_rate and source."""
+def select_rows(
+    pool: pl.DataFrame,
+    size: int | None,
+    seed: int,
+    order: Order = "shuffled",
+    shares: Mapping[Kind, float] | None = None,
+) -> Selection:
+    """Exactly `size` rows from `pool`, which has sample_id, kind, pass_rate and source.
+
+    With no size, a pool of up to 30,000 rows is taken whole: leaving rows out of so few has not been found to help.
+    """
+    rng = np.random.default_rng(seed)
+    pool = pool.sort("sample_id").with_columns(difficulty=_DIFFICULTY)
+    if size is None and shares is None and len(pool) <= MAX_DEFAULT_SIZE:
+        chosen, notes = pool, list[str]()
+    else:
+        chosen, notes = _oversample(pool, size or min(len(pool), MAX_DEFAULT_SIZE), shares or SHARES, rng)
+    chosen = chosen[rng.permutation(len(chosen))]
+    if order != "shuffled":
+        chosen = chosen.sort("difficulty", descending=order == "hard-first", maintain_order=True)
+    return Selection(chosen["sample_id"].to_list(), notes)
+
+
+def _with_unlabelled(shares: Mapping[Kind, float], pool: pl.DataFrame, size: int) -> dict[Kind, float]:
+    """Failures with no cause take the places that labelled ones could fill only by repeating."""
+    counts, for_failures = Counter(pool["kind"]), 1 - shares[Kind.SOLVED]
+    labelled, unlabelled = counts[Kind.PERCEPTION] + counts[Kind.REASONING], counts[Kind.UNLABELLED]
+    if not (unlabelled and for_failures):
+        return {kind: share for kind, share in shares.items() if share}
+    part = max(0.0, min(1 - labelled / (for_failures * size), unlabelled / (labelled + unlabelled)))
+    wanted = {kind: share * (1 if kind is Kind.SOLVED else 1 - part) for kind, share in shares.items() if share}
+    # Never quite 0, so that each kind can still fill the places that the others cannot.
+    return {kind: max(share, 1e-9) for kind, share in (wanted | {Kind.UNLABELLED: for_failures * part}).items()}
+
+
+def _oversample(
+    pool: pl.DataFrame, size: int, shares: Mapping[Kind, float], rng: np.random.Generator
+) -> tuple[pl.DataFrame, list[str]]:
+    shares, notes = _with_unlabelled(shares, pool, size), []
+    pool = pool.filter(pl.col("kind").is_in([kind.value for kind in shares]))
     if size > MAX_REPEATS * len(pool):
         raise GproError(
             f"{len(pool):,} training rows, each used at most {MAX_REPEATS} times, give a curriculum of "
-            f"{MAX_REPEATS * len(pool):,} at most. Lower --size, or mine and attribute more."
+            f"{MAX_REPEATS * len(pool):,} at most. Lower --size or leave it out, or mine more."
         )
-    rng, notes = np.random.default_rng(seed), []
-    pool = pool.sort("sample_id").with_columns(difficulty=_DIFFICULTY)
-    by_kind = {kind: pool.filter(pl.col("kind") == kind.value) for kind in SHARES}
-    counts = apportion(size, SHARES, {kind: MAX_REPEATS * len(rows) for kind, rows in by_kind.items()})
+    by_kind = {kind: pool.filter(pl.col("kind") == kind.value) for kind in shares}
+    counts = apportion(size, shares, {kind: MAX_REPEATS * len(rows) for kind, rows in by_kind.items()})
 
     parts = []
     for kind, rows in by_kind.items():
@@ -61,7 +99,7 @@ def select_rows(pool: pl.DataFrame, size: int, seed: int, order: Order = "shuffl
             _draw(rows.filter(is_never_solved), never, rng),
             _draw(rows.filter(~is_never_solved), counts[kind] - never, rng),
         ]
-        if counts[kind] < (wanted := round(SHARES[kind] * size)) and counts[kind] == MAX_REPEATS * len(rows):
+        if counts[kind] < (wanted := round(shares[kind] * size)) and counts[kind] == MAX_REPEATS * len(rows):
             notes.append(
                 f"Only {len(rows):,} {kind} rows exist, which fill {counts[kind]:,} of their {wanted:,} places; "
                 "the other kinds fill the rest."
@@ -74,10 +112,7 @@ def select_rows(pool: pl.DataFrame, size: int, seed: int, order: Order = "shuffl
     if unmeasured := pool.filter(pl.col("kind") != Kind.SOLVED.value)["pass_rate"].null_count():
         notes.append(f"{unmeasured:,} failures have no pass rate, so they count as of middling difficulty.")
 
-    chosen = pl.concat(parts)[rng.permutation(size)]
-    if order != "shuffled":
-        chosen = chosen.sort("difficulty", descending=order == "hard-first", maintain_order=True)
-    return Selection(chosen["sample_id"].to_list(), notes)
+    return pl.concat(parts), notes
 
 
 def _weights(rows: pl.DataFrame) -> np.ndarray:

@@ -1,16 +1,42 @@
-"""The right responses that a row offers the warm start to learn from."""
+"""The right responses that each row offers the warm start. The cause of like questions' failures chooses them."""
 
-import re
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cache
 from typing import NamedTuple
 
-from ...core.records import Question
+from ...attribution.probes import checkable, student_starter
+from ...core.errors import GproError
+from ...core.interrupts import Interrupted
+from ...core.records import Fact, Kind, Question, Reply
+from ...core.settings import AskSettings
 from ...data.curriculum_folder import TargetStyle
-from ...grading import grade
-from ...grading.sentences import SENTENCE_END
+from ...inference.runner import replies_to
+from ...models.catalog import resolve_served_model
+from ...models.loader import ModelLoader
+from ...prompts.templates import builtin_template, render
+from ...store.database import Store
+from ...store.runs import Purpose, Run
+from . import working
+from .needs import fails_by_reasoning, working_helps
 
-# A response of at most so many words gives an answer and no working.
-BARE_WORDS = 4
+log = logging.getLogger(__name__)
+
+_BRIEF_TOKENS = 24
+# If this share of the rows that need working have a solution, the model learns to work from those. Bare answers for
+# the rest would teach it not to.
+_SOLUTIONS_TO_LEARN_FROM = 0.1
+
+
+class Origin(StrEnum):
+    TEACHER = "teacher"
+    DATA = "data"
+    STUDENT = "student"
+    HINTED = "hinted student"
+    READING = "reading"
+    ANSWER = "answer"
 
 
 class Target(NamedTuple):
@@ -18,95 +44,152 @@ class Target(NamedTuple):
     origin: str
 
 
-def is_bare(response: str) -> bool:
-    # Chinese has no spaces, so length counts too.
-    return len(response.split()) <= BARE_WORDS and len(response) <= 10 * BARE_WORDS
+class LookUp(NamedTuple):
+    question: str
+    answer: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Material:
+    """What is known about one row that a target could be made from."""
+
+    question: Question
+    kind: Kind
+    right_responses: Sequence[str] = ()
+    teacher_solution: str | None = None
+    data_solution: str | None = None
+    facts: Sequence[Fact] = ()
+
+
+# Greedy replies by input id, given the questions, how to ask them and a label for the progress bar.
+Ask = Callable[[Sequence[Question], AskSettings, str], dict[str, Reply]]
+
+
+class Student:
+    """The mined model, for experiments. Its replies are stored, so building again asks nothing."""
+
+    def __init__(self, store: Store, run: Run, loader: ModelLoader | None) -> None:
+        self._store, self._run = store, run
+        self._start = cache(student_starter(store, run, (), loader))
+        # Any other served model may charge for requests, which nobody has agreed to here.
+        self._in_reach = not run.servers or resolve_served_model(run.model)[1]
+        self.was_missed = False
+
+    def ask(self, questions: Sequence[Question], settings: AskSettings, label: str) -> dict[str, Reply]:
+        if self._in_reach and questions:
+            run = self._run.model_copy(update={"purpose": Purpose.PROBE, "ask": settings})
+            try:
+                return replies_to(self._store, run, self._start, questions, label)
+            except Interrupted:
+                raise
+            except GproError as error:  # A curriculum is often built on a machine that cannot run the student.
+                log.info("The student cannot be asked here. %s", error)
+                self._in_reach = False
+        self.was_missed |= bool(questions)
+        return {}
 
 
 def choose_targets(
-    question: Question,
-    right_responses: Sequence[str],
-    teacher_solution: str | None,
-    data_solution: str | None,
-    *,
-    solved: bool,
-    student_is_terse: bool,
-) -> list[Target]:
-    """Targets that the grader accepts, the most preferred first. Training takes the first that fits its cap.
+    rows: Sequence[Material],
+    style: TargetStyle,
+    mined: Sequence[tuple[Question, str, bool]],
+    settings: AskSettings,
+    ask: Ask,
+) -> list[list[Target]]:
+    """Each row's targets, the most preferred first. Training takes the first that fits its token cap.
 
-    The student's own shortest right response comes first, being closest to how it writes. But a lucky
-    sample on a question that it failed may be a guess, if the question has options or the response shows
-    no working. A bare answer would teach a student that reasons to skip its working.
+    `mined` is a fair sample of the pool: questions, the student's responses, and whether those were right.
     """
-    own = sorted(right_responses, key=lambda response: (len(response), response))
-    worked = [response for response in own if not is_bare(response) and (solved or not question.choices)]
-    candidates = [
-        Target(worked[0] if worked else "", "student"),
-        Target(teacher_solution or "", "teacher"),
-        Target(data_solution or "", "data"),
-    ]
-    if student_is_terse:
-        candidates += [Target(own[0] if own else "", "student"), Target(question.answers[0], "answer")]
-    targets: dict[str, Target] = {}
-    for target in candidates:
-        if not target.text or (is_bare(target.text) and not student_is_terse):
-            continue
-        if target.origin == "student" or _is_right(target.text, question):  # The student's were graded when mined.
-            targets.setdefault(target.text, target)
-    return list(targets.values())
+    prompt = settings.prompt
+    if style == "answers":
+        return [_answer(row, prompt) or _worked(row, prompt, own=True) for row in rows]
+    if style == "auto":
+        return _by_need(rows, mined, settings, ask)
+    is_terse = 2 * sum(working.is_bare(response) for _, response, _ in mined) > len(mined)
+    whole = [_worked(row, prompt, own=True) + _answer(row, prompt) * is_terse for row in rows]
+    return whole if style == "whole" else [_condensed(t, row, prompt) for t, row in zip(whole, rows, strict=True)]
 
 
-def restyle(targets: Sequence[Target], style: TargetStyle, question: Question, prompt: str) -> list[Target]:
-    """A target stays whole wherever the grader would not accept its other form, or condensing gains nothing."""
-    if style == "answers" and _is_right(answer := closing(question, prompt), question):
-        return [Target(answer, "answer")]
-    if style != "condensed":
-        return list(targets)
+def _by_need(
+    rows: Sequence[Material], mined: Sequence[tuple[Question, str, bool]], settings: AskSettings, ask: Ask
+) -> list[list[Target]]:
+    prompt, questions = settings.prompt, [row.question for row in rows]
+    brief = AskSettings(prompt=builtin_template("brief"), max_new_tokens=_BRIEF_TOKENS, image_fit=settings.image_fit)
+    helps = working_helps(mined, lambda some: ask(some, brief, "Asking without working"), questions)
+    reasons = fails_by_reasoning([(row.question, row.kind) for row in rows], questions)
+    worked = [_worked(row, prompt, own=own) for row, own in zip(rows, helps, strict=True)]
+
+    lacking = [row.question for row, own, found in zip(rows, helps, worked, strict=True) if own and not found]
+    hinted = _hinted([question for question in lacking if not working.can_be_guessed(question)], settings, ask)
+    with_solution = [bool(found) for found, own, needs in zip(worked, helps, reasons, strict=True) if needs and not own]
+    learns_to_work = sum(with_solution) > _SOLUTIONS_TO_LEARN_FROM * len(with_solution)
+
+    targets = []
+    for row, found, own, needs in zip(rows, worked, helps, reasons, strict=True):
+        if own:
+            targets.append(found or hinted.get(row.question, []))
+        elif needs:
+            targets.append(found or ([] if learns_to_work else _answer(row, prompt)))
+        else:
+            readings = (working.short_reading(each.text, row.question, prompt) for each in found)
+            targets.append([Target(text, Origin.READING) for text in readings if text][:1] + _answer(row, prompt))
+    return targets
+
+
+def _worked(row: Material, prompt: str, *, own: bool) -> list[Target]:
+    """Responses with working. Where the student failed, its right samples may be luck, so solutions come first."""
+    question, found = row.question, []
+    for text, origin in ((row.teacher_solution, Origin.TEACHER), (row.data_solution, Origin.DATA)):
+        if text and not working.is_bare(text) and working.is_right(text, question):
+            is_usable = origin is Origin.DATA or not working.has_false_equation(text)
+            found += [Target(working.in_asked_form(text, question, prompt), origin)] * is_usable
+    if own and (row.kind is Kind.SOLVED or not working.can_be_guessed(question)):
+        by_length = sorted(row.right_responses, key=lambda response: (len(response), response))
+        if shortest := next((response for response in by_length if working.is_sound(response, question)), None):
+            found.insert(0 if row.kind is Kind.SOLVED else len(found), Target(shortest, Origin.STUDENT))
+    return found
+
+
+def _hinted(questions: Sequence[Question], settings: AskSettings, ask: Ask) -> dict[Question, list[Target]]:
+    """The student's working when it is told the gold."""
+    template = builtin_template("hinted")
+    told = {q: replace(q, text=render(template, question=q.text, answer=q.answers[0])) for q in questions}
+    replies = ask(list(told.values()), settings, "Asking with the gold as a hint")
+    return {
+        question: [Target(reply.text, Origin.HINTED)]
+        for question, asked in told.items()
+        if (reply := replies.get(asked.input_id))
+        and not reply.truncated
+        and working.is_right(reply.text, question)
+        and working.is_sound(reply.text, question)
+        and not working.leans_on_the_hint(reply.text, question)
+    }
+
+
+def _answer(row: Material, prompt: str) -> list[Target]:
+    text = working.answer_alone(row.question, prompt)
+    return [Target(text, Origin.ANSWER)] if working.is_right(text, row.question) else []
+
+
+def _condensed(targets: Sequence[Target], row: Material, prompt: str) -> list[Target]:
+    """A target stays whole wherever condensing gains nothing, or loses its way to the answer."""
     kept: dict[str, Target] = {}
     for whole in targets:
-        short = condense(whole.text, question, prompt)
-        text = short if len(short) < len(whole.text) and _is_right(short, question) else whole.text
+        short = working.condense(whole.text, row.question, prompt)
+        text = short if len(short) < len(whole.text) and working.is_right(short, row.question) else whole.text
         kept.setdefault(text, whole._replace(text=text))
     return list(kept.values())
 
 
-def _is_right(response: str, question: Question) -> bool:
-    return grade(response, question.answers, choices=question.choices, question=question.text).correct
-
-
-_NUMBER = re.compile(r"\d+(?:[.,:]\d+)*")
-_STEP_LABEL = re.compile(r"^[\s*#-]*(?:Step \d+\W+|\d{1,2}[.)](?: |$))", re.IGNORECASE)
-_BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-_STATED_ANSWER = re.compile(r"\\boxed|\banswer(?: is|:)", re.IGNORECASE)
-
-
-def condense(response: str, question: Question, prompt: str) -> str:
-    """The sentences that calculate or bring a new number, and then the answer.
-
-    What goes is plans, restatements and repeats. Empty if there is no such sentence.
-    """
-    known, working = _numbers(question.text), list[str]()
-    for sentence in _sentences(response):
-        numbers, unboxed = _numbers(sentence), _BOX.sub(r"\1", sentence)
-        calculates = "=" in sentence or (numbers and not any(map(str.isalpha, sentence)))
-        if unboxed not in working and (calculates or (numbers - known and not _STATED_ANSWER.search(sentence))):
-            working.append(unboxed)
-            known |= numbers
-    return "\n".join([*working, closing(question, prompt)]) if working else ""
-
-
-def closing(question: Question, prompt: str) -> str:
-    """The answer alone, as `prompt` asks for it."""
-    answer = question.answers[0]
-    return f"\\boxed{{{answer}}}" if "\\boxed" in prompt else f"The answer is {answer}."
-
-
-def _numbers(text: str) -> set[str]:
-    """$3.00 is no news after 3."""
-    return {re.sub(r",|\.0+$", "", number) for number in _NUMBER.findall(text)}
-
-
-def _sentences(text: str) -> list[str]:
-    ends = [found.end() for found in SENTENCE_END.finditer(text)]
-    pieces = (text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
-    return [sentence for piece in pieces if (sentence := _STEP_LABEL.sub("", piece).strip())]
+def look_ups(rows: Sequence[Material], prompt: str) -> list[list[LookUp]]:
+    """The facts of each perception failure as questions of their own, unless a row already asks them."""
+    asked, found = {row.question.input_id for row in rows}, list[list[LookUp]]()
+    for row in rows:
+        found.append([])
+        for fact in checkable(row.facts) if row.kind is Kind.PERCEPTION else ():
+            question = Question(fact.question, (fact.answer,), (), row.question.pictures)
+            if question.input_id not in asked:
+                asked.add(question.input_id)
+                found[-1].append(LookUp(*fact, working.answer_alone(question, prompt)))
+    return found

@@ -22,7 +22,7 @@ from ...models.checkpoint import public_name
 from ...prompts.templates import render
 from .exports import DECODED_IMAGES, EXPORTS, Export, Row, most_prompt_tokens
 from .reward_file import reward_file
-from .targets import Target
+from .targets import LookUp, Target
 
 ROWS_PER_SHARD = 4096
 
@@ -37,7 +37,8 @@ class Entry:
     teacher: str | None
     teacher_key: str | None
     phashes: list[str]
-    targets: list[Target]
+    targets: Sequence[Target] = ()
+    look_ups: Sequence[LookUp] = ()
 
     def columns(self) -> dict[str, Any]:
         """All but the images."""
@@ -52,6 +53,7 @@ class Entry:
             "kind": self.kind.value,
             "pass_rate": self.pass_rate,
             "targets": [target._asdict() for target in self.targets],
+            "look_ups": [look_up._asdict() for look_up in self.look_ups],
             "image_digests": [picture.digest for picture in self.question.pictures],
             "image_phashes": self.phashes,
         }

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from .attention import attend_head_by_head
@@ -46,8 +46,12 @@ class Family(ABC):
         self.processor = processor
 
     @abstractmethod
-    def encode(self, image: Image.Image) -> ImageFeatures:
-        """Run the vision tower on an image that already has its final size."""
+    def vision_encoder(self) -> nn.Module:
+        """The vision tower, together with the connector that leads from it to the decoder."""
+
+    @abstractmethod
+    def encode(self, encoder: Any, image: Image.Image) -> ImageFeatures:
+        """Run the vision encoder, or a copy of it with adapters, on an image that already has its final size."""
 
     def image_frame(self) -> tuple[list[str], list[str]]:
         """The tokens that the processor adds before and after an image's features."""
@@ -102,12 +106,15 @@ class SmolVLM(Family):
             AttentionInterface.register("head_by_head", attend_head_by_head)
             model.model.vision_model.config._attn_implementation = "head_by_head"
 
-    def encode(self, image: Image.Image) -> ImageFeatures:
+    def vision_encoder(self) -> nn.Module:
+        return nn.ModuleDict({"vision_model": self.model.model.vision_model, "connector": self.model.model.connector})
+
+    def encode(self, encoder: Any, image: Image.Image) -> ImageFeatures:
         inputs = self.processor.image_processor(
             [[image]], do_resize=False, do_image_splitting=False, return_tensors="pt"
         )
         pixels = inputs["pixel_values"][0].to(self.model.device, self.model.dtype)
-        tokens = self.model.model.connector(self.model.model.vision_model(pixels).last_hidden_state)[0]
+        tokens = encoder.connector(encoder.vision_model(pixels).last_hidden_state)[0]
         side = round(len(tokens) ** 0.5)
         return ImageFeatures(tokens, side, side)
 
@@ -119,14 +126,18 @@ class Qwen25VL(Family):
     image_token = "<|image_pad|>"
     vision_tokens = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
 
-    def encode(self, image: Image.Image) -> ImageFeatures:
+    def vision_encoder(self) -> nn.Module:
+        encoder: nn.Module = self.model.model.visual
+        return encoder
+
+    def encode(self, encoder: Any, image: Image.Image) -> ImageFeatures:
         inputs = self.processor.image_processor([image], do_resize=False, return_tensors="pt")
         _, rows, columns = inputs["image_grid_thw"][0].tolist()
         merge = self.model.config.vision_config.spatial_merge_size
-        output = self.model.model.get_image_features(**inputs.to(self.model.device))
-        # Each level is split by image in some releases of transformers, and whole in others.
-        deep = (level if isinstance(level, Tensor) else level[0] for level in output.get("deepstack_features", ()))
-        return ImageFeatures(output.pooler_output[0], rows // merge, columns // merge, tuple(deep))
+        pixels, grid = inputs["pixel_values"].to(self.model.device, self.model.dtype), inputs["image_grid_thw"]
+        output = encoder(pixels, grid_thw=grid.to(self.model.device), return_dict=True)
+        deep = tuple(output.get("deepstack_features", ()))
+        return ImageFeatures(output.pooler_output, rows // merge, columns // merge, deep)
 
     def image_positions(self, features: ImageFeatures) -> Tensor:
         index = torch.arange(len(features.tokens))

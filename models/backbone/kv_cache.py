@@ -88,28 +88,32 @@ class PrefixCache:
         return self._rows.attend(queries, keys, values, scale)
 
 
-class PromptsThenResponses:
-    """One pass over prompts and then responses to them, for when the prompts' keys depend on trained weights.
+class PrefixTree:
+    """One pass over images, the questions about them and the responses to those, for when the prompts' keys depend
+    on trained weights. Each image and each question is still run once.
 
-    A prompt is still run once for all its responses.
+    A level is a packing of rows, and for each row the row of the level before that it continues.
     """
 
-    def __init__(self, shape: CacheShape, prompts: Packing, responses: Packing, prompt_of_row: Tensor) -> None:
-        lengths = torch.tensor(prompts.lengths, device=shape.device)
-        real = torch.arange(prompts.length, device=shape.device) < lengths[:, None]
-        self._prompts = _CausalRows(shape, prompts, real[:, :0])
-        self._responses = _CausalRows(shape, responses, real[prompt_of_row])
-        self._cut, self._prompt_of_row = sum(prompts.lengths), prompt_of_row
+    def __init__(self, shape: CacheShape, levels: Sequence[tuple[Packing, Tensor]]) -> None:
+        self._levels: list[tuple[_CausalRows, Tensor]] = []
+        self._sizes = [sum(packing.lengths) for packing, _ in levels]
+        real = torch.ones(1, 0, dtype=torch.bool, device=shape.device)
+        for packing, parents in levels:
+            self._levels.append((_CausalRows(shape, packing, real := real[parents]), parents))
+            lengths = torch.tensor(packing.lengths, device=shape.device)
+            real = torch.cat([real, torch.arange(packing.length, device=shape.device) < lengths[:, None]], 1)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        cut = self._cut
-        cache = [self._prompts.padded(states[:cut]) for states in (keys, values)]
-        keys, values = (
-            torch.cat([old.index_select(0, self._prompt_of_row), self._responses.padded(states[cut:])], 2)
-            for old, states in zip(cache, (keys, values), strict=True)
-        )
-        of_prompts = self._prompts.attend(queries[:cut], cache[0], cache[1], scale)
-        return torch.cat([of_prompts, self._responses.attend(queries[cut:], keys, values, scale)])
+        seen, attended = [keys.new_zeros(1, keys.shape[1], 0, keys.shape[2])] * 2, []
+        parts = (states.split(self._sizes) for states in (queries, keys, values))
+        for (rows, parents), asking, *new in zip(self._levels, *parts, strict=True):
+            seen = [
+                torch.cat([old.index_select(0, parents), rows.padded(own)], 2)
+                for old, own in zip(seen, new, strict=True)
+            ]
+            attended.append(rows.attend(asking, seen[0], seen[1], scale))
+        return torch.cat(attended)
 
 
 class StaticCache:

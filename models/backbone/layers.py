@@ -1,25 +1,17 @@
-"""The decoder's layers and their LoRA adapters. Weights and FFNs are transformers' own; attention and slow paths are
-left to the caller."""
+"""The decoder's layers: transformers' own weights and FFNs, with attention and slow paths left to the caller."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..checkpoint import Tune
-
-Module = TypeVar("Module", bound=nn.Module)
 FeedForward = Callable[[Tensor], Tensor]
 # Given a layer's number, its FFN's input and the FFN, what takes the place of the FFN's output.
 SlowPaths = Callable[[int, Tensor, FeedForward], Tensor]
-
-
-_ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 class Attention(Protocol):
@@ -87,29 +79,6 @@ class DecoderStack(nn.Module):
         return hidden
 
 
-def fork(module: Module) -> Module:
-    """A copy that shares the frozen weights, and so costs only the memory of those being trained."""
-    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters() if not weight.requires_grad})
-
-
 def _norm(module: Any, hidden: Tensor) -> Tensor:
     """The model's RMS norm in one call instead of seven."""
     return F.rms_norm(hidden, hidden.shape[-1:], module.weight, module.variance_epsilon)
-
-
-def with_lora(stack: DecoderStack, rank: int) -> DecoderStack:
-    """A copy that shares the base's weights, with float32 adapters that start at zero."""
-    import peft  # Takes seconds, and most runs never need it.
-
-    adapted = fork(stack)
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, lora_dropout=0, target_modules=_ADAPTED)
-    peft.inject_adapter_in_model(config, adapted)
-    for weight in tuned_weights(adapted, "lora").values():
-        weight.data = weight.data.float()
-    return adapted
-
-
-def tuned_weights(stack: DecoderStack, tune: Tune) -> dict[str, nn.Parameter]:
-    if tune == "gpr":
-        return {}
-    return {name: weight for name, weight in stack.named_parameters() if tune == "full" or ".lora_" in name}

@@ -7,14 +7,15 @@ from typing import Any, Self
 
 import torch
 import transformers
+from PIL import Image
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.errors import GproError, first_line
 from ..catalog import ModelSpec
 from ..devices import place_model, reuse_freed_memory
 from ..hub import model_folder
-from .families import FAMILIES
+from .families import FAMILIES, ImageFeatures
 from .layers import Attention, DecoderStack, ForwardContext, SlowPaths
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,7 @@ class Backbone:
         self._head = model.get_output_embeddings()
         self.stack = self.family.decoder_stack()
         self.cache_shape = self.family.cache_shape()
-        # Whether the layers are being trained, so that no prompt's keys and values are constants.
-        self.in_training = False
+        self.vision = self.family.vision_encoder()
 
         config = model.config.text_config
         self.hidden_size: int = config.hidden_size
@@ -52,11 +52,14 @@ class Backbone:
         ]
         self._banned = torch.tensor(self.banned_tokens, device=self.device)
 
-    def with_stack(self, stack: DecoderStack, *, in_training: bool) -> Self:
-        """Other decoder layers between the same vision tower, embeddings and output layer."""
+    def with_parts(self, stack: DecoderStack, vision: nn.Module | None = None) -> Self:
+        """Other decoder layers, and perhaps another vision encoder, with the same embeddings and output layer."""
         other = copy.copy(self)
-        other.stack, other.in_training = stack, in_training
+        other.stack, other.vision = stack, self.vision if vision is None else vision
         return other
+
+    def encode(self, image: Image.Image) -> ImageFeatures:
+        return self.family.encode(self.vision, image)
 
     def embed(self, tokens: Tensor) -> Tensor:
         embeddings: Tensor = self._decoder.embed_tokens(tokens)

@@ -1,10 +1,11 @@
 """Reading prompts: each image is encoded once, and each prompt prefilled once.
 
-Prompt tokens take the fast path, so what is computed here holds for a base model and for every GPR model on
-top of it, for as long as the base is frozen. The vision tower always is.
+Prompt tokens take the fast path, so what is computed here holds for a backbone and for all GPR modules on top of it,
+for as long as the backbone does not change.
 """
 
 import copy
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -13,6 +14,7 @@ import torch
 from cachetools import LRUCache
 from PIL import Image
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ...core.errors import RowError
 from ...core.hashing import content_key
@@ -21,6 +23,7 @@ from ...core.settings import AskSettings, ImageFit
 from ...data.images.pixels import prepare_image
 from .attention import Packing
 from .families import ImageFeatures
+from .feature_cache import FeatureCache
 from .kv_cache import PrefixCache, Segments
 from .model import Backbone
 from .tokenizer import ChatTokenizer, PromptTokens
@@ -36,7 +39,7 @@ class Context:
     """A prompt, read up to its last token. That token predicts the first of the response, so it is routed."""
 
     prompt: PromptTokens
-    segments: tuple[Tensor, ...]  # Empty if it was read without its keys and values.
+    segments: tuple[Tensor, ...]  # Empty if it was read without its keys and values, which a scorer then computes.
 
     @property
     def length(self) -> int:
@@ -88,6 +91,10 @@ def _segment_cache(size: int) -> LRUCache[str, Tensor]:
     return LRUCache(size, getsizeof=lambda segment: segment.nbytes)
 
 
+def _feature_cache(size: int) -> LRUCache[tuple[str, ImageFit], ImageFeatures]:
+    return LRUCache(size, getsizeof=lambda features: features.nbytes)
+
+
 class PromptReader:
     """Turns messages into contexts, keeping at most `cache_bytes` of recent features, keys and values."""
 
@@ -95,28 +102,40 @@ class PromptReader:
         self.backbone = backbone
         self.tokenizer = ChatTokenizer(backbone)
         # Two caches, so that bulky keys and values never push out features, which cost more to remake.
-        self._features: LRUCache[tuple[str, ImageFit], ImageFeatures] = LRUCache(
-            cache_bytes // 4, getsizeof=lambda features: features.nbytes
-        )
+        self._features = _feature_cache(cache_bytes // 4)
         self._segments = _segment_cache(cache_bytes * 3 // 4)
         self._prefill_tokens = PREFILL_TOKENS
+        self.disk_cache: FeatureCache | None = None
+        self._saved_seconds = 0.0
 
     def fork(self, backbone: Backbone, *, cache_bytes: int | None = None, batched: bool = True) -> Self:
-        """A reader that shares this one's image features, and keeps keys and values of its own.
+        """A reader that keeps keys and values of its own, and shares image features if the vision encoder is the same.
 
         Unbatched, a prompt's rounding errors do not depend on what else was read with it, or was still cached.
         """
         other = copy.copy(self)
         other.backbone, other._prefill_tokens = backbone, PREFILL_TOKENS if batched else 0
         other._segments = _segment_cache(int(self._segments.maxsize) if cache_bytes is None else cache_bytes)
+        if backbone.vision is not self.backbone.vision:
+            other._features, other.disk_cache = _feature_cache(self.feature_cache_bytes), None
         return other
 
     def emptied(self) -> "PromptReader":
-        """Another reader, with as much room and nothing in it."""
-        return PromptReader(self.backbone, 4 * self.feature_cache_bytes)
+        """Another reader, with as much room and nothing in its memory."""
+        other = PromptReader(self.backbone, 4 * self.feature_cache_bytes)
+        other.disk_cache = self.disk_cache
+        return other
 
-    def forget_prompts(self) -> None:
+    def forget(self, *, images: bool = False) -> None:
+        """Drop the prompts' keys and values after the decoder has changed, and `images` after the encoder has."""
         self._segments.clear()
+        if images:
+            self._features.clear()
+
+    def take_saved_seconds(self) -> float:
+        """How long it once took to encode the images that were read from disk since the last call."""
+        seconds, self._saved_seconds = self._saved_seconds, 0.0
+        return seconds
 
     @property
     def feature_cache_bytes(self) -> int:
@@ -128,7 +147,8 @@ class PromptReader:
 
     def lacks(self, picture: Picture, fit: ImageFit) -> bool:
         """Whether reading this picture would mean encoding it."""
-        return (picture.digest, fit) not in self._features
+        on_disk = self.disk_cache is not None and self.disk_cache.path(picture, fit).exists()
+        return not on_disk and (picture.digest, fit) not in self._features
 
     @torch.no_grad()
     def read(
@@ -152,19 +172,40 @@ class PromptReader:
             for prompt, row in zip(prompts, spans, strict=True)
         ]
 
+    def read_with_gradients(self, messages: Sequence[Message], fit: ImageFit) -> list[Context]:
+        """For training the vision encoder. Only one image's activations are held at a time, in the backward pass."""
+        features = {
+            picture.digest: checkpoint(self.backbone.encode, prepare_image(picture, fit), use_reentrant=False)
+            for picture in dict.fromkeys(picture for message in messages for picture in message.all_pictures)
+        }
+        return [Context(self.tokenizer.prompt(message, features), ()) for message in messages]
+
+    def _image_features(self, picture: Picture, fit: ImageFit, prepare: Prepare) -> ImageFeatures:
+        if (features := self._features.get((picture.digest, fit))) is not None:
+            return features
+        if self.disk_cache and (stored := self.disk_cache.get(picture, fit, self.backbone.device)):
+            features, seconds = stored
+            self._saved_seconds += seconds
+        else:
+            image, started = prepare(picture, fit), time.perf_counter()
+            features = self.backbone.encode(image)
+            if self.disk_cache:
+                if features.tokens.is_cuda:
+                    torch.cuda.synchronize(features.tokens.device)
+                self.disk_cache.put(picture, fit, features, time.perf_counter() - started)
+        if features.nbytes <= self._features.maxsize:
+            self._features[picture.digest, fit] = features
+        return features
+
     def _tokenize(
         self, message: Message, settings: AskSettings, prepare: Prepare, features: dict[str, ImageFeatures]
     ) -> PromptTokens | RowError:
-        for picture in message.all_pictures:
-            key = (picture.digest, settings.image_fit)
-            if (image := features.get(picture.digest) or self._features.get(key)) is None:
-                try:
-                    image = self.backbone.family.encode(prepare(picture, settings.image_fit))
-                except RowError as error:
-                    return error
-                if image.nbytes <= self._features.maxsize:
-                    self._features[key] = image
-            features[picture.digest] = image
+        try:
+            for picture in message.all_pictures:
+                if picture.digest not in features:
+                    features[picture.digest] = self._image_features(picture, settings.image_fit, prepare)
+        except RowError as error:
+            return error
         prompt = self.tokenizer.prompt(message, features)
         room = self.backbone.context_length - settings.max_new_tokens
         if len(prompt.ids) > room:

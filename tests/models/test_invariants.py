@@ -1,6 +1,7 @@
 """What must hold of the decode loop and the GPR modules, on tiny Qwens and on the real SmolVLM-256M."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from gpro_data.core.records import Message, Picture, Route
 from gpro_data.core.settings import AskSettings, ImageFit
 from gpro_data.data.charts import draw_chart, invent_charts
 from gpro_data.data.images.pixels import prepare_image
+from gpro_data.models.backbone.lora import tuned_weights, with_lora
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.prefill import PromptReader
 from gpro_data.models.checkpoint import GPRShape
@@ -143,14 +145,14 @@ def test_replayed_rollouts_give_ratio_one(setup, variant, monkeypatch):
     backbone, gpr = setup.reader.backbone, setup.gpr(spread=0.2)
     rows = [0, 1, 2, 3, 0]
     completions = setup.decode(gpr, rows, temperature=0.7)
-    scorer = Scorer(backbone, gpr)
+    scorer, contexts = Scorer(backbone, gpr), setup.contexts
     if variant != "plain":
         monkeypatch.setattr("gpro_data.models.scoring.LOGITS_AT_ONCE", 5 * backbone.vocabulary_size)
-        scorer = Scorer(backbone.with_stack(backbone.stack, in_training=True), gpr, recompute=True)
+        scorer, contexts = Scorer(backbone, gpr, recompute=True), [replace(each, segments=()) for each in contexts]
     responses, traces = [c.tokens for c in completions], [c.trace for c in completions]
     sizes, logits = [], Backbone.logits
     monkeypatch.setattr(Backbone, "logits", lambda self, hidden: sizes.append(len(hidden)) or logits(self, hidden))
-    scores = replay(scorer, [setup.contexts[row] for row in rows], responses, traces, temperature=0.7)
+    scores = replay(scorer, [contexts[row] for row in rows], completions, temperature=0.7)
     assert max(sizes) == (sum(map(len, responses)) if variant == "plain" else 5)
     assert torch.equal(scores.routes, torch.cat([trace.routes for trace in traces]))
     for name in ("log_probs", "route_log_probs"):
@@ -158,6 +160,28 @@ def test_replayed_rollouts_give_ratio_one(setup, variant, monkeypatch):
         torch.testing.assert_close(ratio, torch.ones_like(ratio), atol=5e-4, rtol=0)
     (scores.log_probs.sum() + scores.route_log_probs.sum()).backward()
     assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in gpr.parameters())
+
+
+def test_adapters_compute_what_pefts_do_under_the_same_names(setup):
+    import peft
+
+    only_tiny(setup)
+    backbone = setup.reader.backbone
+    adapted = with_lora(backbone, 4, vision=True)
+    weights = tuned_weights(adapted, "lora")
+    for weight in weights.values():
+        weight.data.normal_(std=0.1)
+    stock = peft.inject_adapter_in_model(
+        peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"), copy.deepcopy(setup.model)
+    )
+    names = {
+        n.replace("vision.", "visual.") if "vision." in n else f"language_model.{n}": w for n, w in weights.items()
+    }
+    assert set(names) == {name for name, _ in stock.model.named_parameters() if ".lora_" in name}
+    stock.model.load_state_dict(names, strict=False)
+    with_adapters = replace(setup, model=stock, reader=setup.reader.fork(adapted))
+    ours = [completion.tokens for completion in with_adapters.decode()]
+    assert ours == [with_adapters.generate(message) for message in setup.messages] != [c.tokens for c in setup.decode()]
 
 
 def recorded(step):

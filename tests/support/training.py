@@ -16,7 +16,7 @@ from gpro_data.models.catalog import resolve_model
 
 from .datasets import picture
 
-QUICK = gpro_data.TrainConfig().changed(
+QUICK = gpro_data.TrainConfig(tune="gpr").changed(
     warm_start={"epochs": 2, "batch_size": 12},
     ppo={"steps": 3, "batch_size": 4, "rollouts": 4},
     runtime={"save_every_seconds": 0},
@@ -55,10 +55,10 @@ def colour_questions(count, seed):
     return questions
 
 
-def write_rows(folder, model, train, validation=(), order="shuffled", max_new_tokens=4):
+def write_rows(folder, model, train, validation=(), order="shuffled", max_new_tokens=4, target=None):
     splits = {
         split: [
-            Entry(q, "test", None, Kind.PERCEPTION, None, None, None, [], [Target(q.answers[0], "answer")])
+            Entry(q, "test", None, Kind.PERCEPTION, None, None, None, [], [Target(target or q.answers[0], "answer")])
             for q in rows
         ]
         for split, rows in {"train": train, "validation": validation}.items()
@@ -77,6 +77,13 @@ def write_rows(folder, model, train, validation=(), order="shuffled", max_new_to
         teachers={},
         decontamination={},
         notes=[],
+        validation_rows=len(validation),
+        prompt_hash="",
+        teacher_keys={},
+        licences={},
+        selection={},
+        targets="answers",
+        exports={},
         files={split: shard_names(split, len(rows)) for split, rows in splits.items()},
     )
     write_curriculum(folder, manifest, splits)

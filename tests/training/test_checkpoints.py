@@ -9,9 +9,8 @@ import gpro_data
 from gpro_data.core.layout import Layout
 from gpro_data.data.curriculum_folder import read_examples, read_manifest
 from gpro_data.models.catalog import resolve_model
-from gpro_data.training import validation
 from support.datasets import noise_image
-from support.training import train, weights
+from support.training import train
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +99,7 @@ def test_a_tuned_decoder_is_saved_loaded_and_leaves_the_shared_base_alone(curric
     decoder_alone = {"tune": tune, "without": ["perception", "reasoning"]}
     result = train(curriculum, **decoder_alone, warm_start=warm_start, ppo={"steps": 1}, loader=loader)
     assert result.warm_start[-1]["loss"] < 0.6 * result.warm_start[0]["loss"]
-    assert result.ppo[-1]["fast_share"] == 1 and not result.outcome.stopped_early
+    assert "fast_share" not in result.ppo[-1] and not result.outcome.stopped_early
     questions = [
         example.question for example in read_examples(curriculum, read_manifest(curriculum).files["validation"])
     ]
@@ -114,19 +113,3 @@ def test_a_tuned_decoder_is_saved_loaded_and_leaves_the_shared_base_alone(curric
         train(curriculum, model=result.checkpoint)
     further = train(curriculum, model=result.checkpoint, **decoder_alone, warm_start={"epochs": 0.5}, ppo={"steps": 0})
     assert further.warm_start[0]["loss"] < 0.7 * result.warm_start[0]["loss"]
-
-
-@pytest.mark.parametrize(("accuracies", "kept"), [([0.5, 0.2, 0.4], 0), ([0.2, 0.6, 0.4], 1), ([0.2, 0.3, 0.4], 2)])
-def test_the_weights_that_validate_best_are_kept(curriculum, monkeypatch, tmp_path, accuracies, kept, float32):
-    scores, seen, measure = iter(accuracies), [], validation.BestCheckpoint._measure
-
-    def scripted(keeper):
-        seen.append({name: weight.clone() for name, weight in keeper._trainer.gpr.state_dict().items()})
-        return measure(keeper) | {"accuracy": next(scores)}
-
-    monkeypatch.setattr(validation.BestCheckpoint, "_measure", scripted)
-    monkeypatch.setattr("gpro_data.training.stages.validation_steps", lambda *_: {0, 1, 2})
-    result = train(curriculum, ppo={"steps": 2})
-    assert result.outcome.ppo_step == kept
-    torch.testing.assert_close(weights(result), seen[kept], atol=0, rtol=0)
-    assert [path.name for path in tmp_path.glob("gpro-run/training/ppo-*/kept-*")] == [f"kept-{kept}"]

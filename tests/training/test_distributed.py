@@ -31,6 +31,7 @@ steps = 3
 batch_size = 4
 rollouts = 8
 passes = 2
+screening_rollouts = {screening}
 advantages = "gae"
 validations = 0
 [runtime]
@@ -48,13 +49,14 @@ def lopsided(student, tmp_path, monkeypatch, float32):
 
 
 def settings(tmp_path, tune, epochs=1):
-    (tmp_path / "train.toml").write_text(SETTINGS.format(tune=tune, epochs=epochs))
+    (tmp_path / "train.toml").write_text(SETTINGS.format(tune=tune, epochs=epochs, screening=4 * (tune == "lora")))
     return tmp_path / "train.toml"
 
 
 def assert_same_training(two, one):
     assert gradient_norms(two) == pytest.approx(gradient_norms(one), rel=2e-3)
-    assert [step["rollouts"] for step in two.ppo] == [32, 24, 16]
+    assert [step["rollouts"] for step in two.ppo] == [step["rollouts"] for step in one.ppo]
+    assert two.ppo[2]["rollouts"] <= 16 <= two.ppo[0]["rollouts"]
     assert [step["reward"] for step in two.ppo] == pytest.approx([step["reward"] for step in one.ppo], abs=1e-4)
     ours, theirs = (torch.cat([w.flatten() for _, w in sorted(weights(result).items())]) for result in (two, one))
     # Adam makes a whole step of a gradient that is only rounding error, so a few weights may differ.
@@ -69,7 +71,7 @@ def wait_for(condition):
 
 
 def test_two_processes_make_the_same_updates_as_one_however_lopsided_their_rows(lopsided, tmp_path):
-    options = {"curriculum": lopsided, "config": settings(tmp_path, "gpr")}
+    options = {"curriculum": lopsided, "config": settings(tmp_path, "lora")}
     assert_same_training(
         gpro_data.train(workspace="two", processes=2, **options), gpro_data.train(workspace="one", **options)
     )
@@ -103,7 +105,7 @@ def test_a_sharded_slurm_job_saves_when_warned_requeues_and_resumes_on_one_proce
 
 def test_a_killed_worker_ends_the_run_with_one_line(lopsided, tmp_path, capfd):
     def kill_the_second():
-        wait_for(lambda: any(map(read_log, tmp_path.glob("gpro-run/training/*/log.jsonl"))))
+        wait_for(lambda: any(map(read_log, tmp_path.glob("gpro-run/training/*/*/log.jsonl"))))
         workers = [each for each in psutil.Process().children() if "gpro_data.training.launch" in each.cmdline()]
         next(worker for worker in workers if worker.environ()["RANK"] == "1").kill()
         return workers

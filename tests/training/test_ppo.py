@@ -26,7 +26,7 @@ def colours(student, tmp_path):
 
 def trainer_for(student, questions, **changes):
     model = gpro_data.load(student, prompt="plain", max_new_tokens=4)
-    examples = [Example(question, Kind.PERCEPTION, ()) for question in questions]
+    examples = [Example(question, Kind.PERCEPTION, question.answers) for question in questions]
     return Trainer(model.policy, examples, model.settings, QUICK.changed(**changes), ProcessGroup())
 
 
@@ -39,17 +39,17 @@ def test_ppo_alone_learns_a_task_that_needs_a_slow_path(colours, advantages, flo
 @pytest.mark.parametrize("tune", ["gpr", "lora", "full"])
 def test_the_clip_fraction_counts_the_tokens_that_moved_too_far_from_how_they_were_sampled(student, tune, float32):
     rates = {"learning_rate": 0.03, "decoder_learning_rate": 0.01, "batch_size": 8, "temperature": 0.7}
+    rates |= {"screening_rollouts": 0, "supervised_weight": 0}
     with join_process_group(shards=tune == "full"):
         once, twice = (
             trainer_for(student, colour_questions(8, 0), tune=tune, ppo=rates | {"minibatches": 1, "passes": passes})
             for passes in (1, 2)
         )
-        rollouts = [rollout for group in algorithm.PPO(once)._collect(0).values() for rollout in group]
+        rollouts = [rollout for group in algorithm.PPO(once)._collect(0) for rollout in group.rollouts]
 
         def ratios():
-            tokens, traces = [each.tokens for each in rollouts], [each.trace for each in rollouts]
-            scores = replay(once.scorer, once.contexts(rollouts), tokens, traces, 0.7)
-            return (scores.log_probs - torch.cat([trace.log_probs for trace in traces])).exp()
+            scores = replay(once.scorer, once.contexts(rollouts), rollouts, 0.7)
+            return (scores.log_probs - torch.cat([each.trace.log_probs for each in rollouts])).exp()
 
         assert (ratios() - 1).abs().max() < 1e-3
         algorithm.PPO(once).step(0)
@@ -70,16 +70,31 @@ def test_the_way_of_routing_is_chosen_for_the_weights_that_are_kept(colours, mon
     assert gpro_data.load(checkpoint).policy.sample_routes != decided
 
 
+def test_only_questions_whose_first_rollouts_disagree_get_the_rest(student):
+    trainer = trainer_for(student, colour_questions(24, 0), tune="lora", ppo={"batch_size": 24, "rollouts": 8})
+    groups = algorithm.PPO(trainer)._collect(0)
+    assert {len(group.rollouts) for group in groups} == {4, 8}
+    assert all((len(g.rollouts) == 8) == (len({each.correct for each in g.rollouts[:4]}) == 2) for g in groups)
+
+
+@pytest.mark.parametrize(("weight", "learns"), [(1, True), (0, False)])
+def test_a_question_that_no_rollout_solves_is_learned_from_its_target(student, weight, learns, float32):
+    settings = {"steps": 25, "batch_size": 2, "decoder_learning_rate": 0.02, "supervised_weight": weight}
+    ppo = algorithm.PPO(trainer_for(student, [Question("Which?", ("7",))], tune="plain-lora", ppo=settings))
+    steps = [ppo.step(step) for step in range(ppo.steps)]
+    assert steps[0]["accuracy"] == 0 and any(step["accuracy"] for step in steps) == learns
+
+
 def test_rollouts_differ_although_the_model_ships_greedy_settings(student):
     groups = algorithm.PPO(trainer_for(student, colour_questions(4, 0), ppo={"rollouts": 16}))._collect(0)
-    assert all(len({tuple(rollout.tokens) for rollout in group}) > 1 for group in groups.values())
+    assert all(len({tuple(rollout.tokens) for rollout in group.rollouts}) > 1 for group in groups)
 
 
 def test_a_prompt_that_is_too_long_is_skipped_and_counted_never_cut(student):
     fine = colour_questions(3, 0)
     trainer = trainer_for(student, [*fine, replace(fine[0], text="word " * 900)])
     assert algorithm.PPO(trainer).step(0)["rollouts"] == 12
-    assert trainer.skipped == {"prompt too long": 1}
+    assert trainer.skipped_rows() == {"prompt too long": 1}
 
 
 def test_a_curriculum_of_which_no_row_can_be_asked_gives_no_checkpoint(student, tmp_path):
@@ -97,7 +112,7 @@ def test_groups_without_signal_are_counted_and_warned_of(student, caplog):
 
 def test_a_collapse_to_all_fast_stops_ppo_and_is_reported(colours, cli, tmp_path, float32):
     (tmp_path / "costly.toml").write_text(
-        "[warm_start]\nepochs = 0\n[reward]\ncost_weight = 0.99\ncalibration_weight = 0\n"
+        "tune = 'gpr'\n[warm_start]\nepochs = 0\n[reward]\ncost_weight = 0.99\ncalibration_weight = 0\n"
         "[ppo]\nsteps = 60\nbatch_size = 32\nlearning_rate = 1e-9\ncontroller_learning_rate = 0.1\nkl_weight = 0\n"
         "route_entropy_weight = 0\n"
     )
@@ -116,13 +131,16 @@ def test_a_loss_that_is_not_finite_is_never_applied(colours, monkeypatch):
 @pytest.mark.parametrize("path", ["perception", "reasoning"])
 def test_an_ablated_path_has_no_weights_and_is_never_taken(colours, path):
     result = train(colours, without=[path], ppo={"steps": 1})
+    assert result.ppo[0]["fast_share"] < 1
     assert not [name for name in weights(result) if f".{path}." in name]
-    assert {record[f"{path}_share"] for record in result.warm_start + result.ppo + result.validation} == {0}
+    assert {record.get(f"{path}_share", 0) for record in result.warm_start + result.ppo + result.validation} == {0}
     assert gpro_data.load(result.checkpoint).ask("Which?", colour_questions(1, 0)[0].pictures[0].read()).tokens
 
 
 def test_without_labels_every_row_gets_the_same_mix():
-    examples = [Example(colour_questions(1, 0)[0], kind, ()) for kind in (*Kind, Kind.PERCEPTION, Kind.REASONING)]
+    examples = [
+        Example(colour_questions(1, 0)[0], kind, ()) for kind in (Kind.SOLVED, *[Kind.PERCEPTION, Kind.REASONING] * 2)
+    ]
     assert len(set(map(tuple, route_budgets(examples, QUICK)))) == 3
     assert route_budgets(examples, QUICK.changed(without=["labels"])) == [pytest.approx([0.73, 0.17, 0.1])] * 5
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,53 +7,98 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from gpro_data.training.config import RewardConfig
+from gpro_data.core.records import Picture, Question
+from gpro_data.models.generation import Trace
+from gpro_data.training.config import PPOConfig, RewardConfig
 from gpro_data.training.ppo import algorithm
-from gpro_data.training.ppo.advantages import generalised_advantages, group_advantages
-from gpro_data.training.ppo.rewards import reward
-from gpro_data.training.trainer import batch_at, learning_rate_scale
+from gpro_data.training.ppo.advantages import advantages_by_value, generalised_advantages, rank_group
+from gpro_data.training.ppo.rewards import group_rewards
+from gpro_data.training.ppo.rollouts import Rollout
+from gpro_data.training.schedule import Sampler, learning_rate_scale
 from gpro_data.training.warm_start import budget_penalty
 
 CAP = 40
 
 
+PRICED = RewardConfig(length_weight=0.2)
+
+
 @st.composite
-def responses(draw):
-    length = draw(st.integers(1, CAP))
+def rollouts(draw, correct=None, longest=CAP):
+    length = draw(st.integers(1, longest))
     routes = draw(st.lists(st.lists(st.integers(0, 2), min_size=3, max_size=3), min_size=length, max_size=length))
     uncertainty = draw(st.lists(st.floats(0, 1), min_size=length, max_size=length))
-    return torch.tensor(routes), torch.tensor(uncertainty)
+    trace = Trace(None, torch.tensor(uncertainty), torch.tensor(routes), None)
+    return Rollout(None, 1, [0] * length, trace, draw(st.booleans()) if correct is None else correct, False)
 
 
-@given(responses(), st.booleans())
-def test_the_reward_is_equations_4_to_6_normalised(response, correct):
-    routes, uncertainty = response
+def padded(rollout, padding, **changes):
+    both = {
+        name: torch.cat([getattr(each.trace, name) for each in (rollout, padding)])
+        for name in ("routes", "uncertainty")
+    }
+    return replace(rollout, tokens=rollout.tokens + padding.tokens, trace=replace(rollout.trace, **both), **changes)
+
+
+def ranked(group, config=PRICED):
+    return rank_group(group, group_rewards(group, CAP, config))
+
+
+@given(rollouts())
+def test_the_reward_is_equations_4_to_6_divided_by_the_cap(rollout):
     cost = calibration = 0.0
-    for token_routes, value in zip(routes.tolist(), uncertainty.tolist(), strict=True):
+    for token_routes, value in zip(rollout.trace.routes.tolist(), rollout.trace.uncertainty.tolist(), strict=True):
         for route in token_routes:
             cost -= [0, 1.5, 2][route] / len(token_routes) / CAP
-        calibration -= (value if correct else 1 - value) / len(routes)
-    earned = reward(correct, routes, uncertainty, CAP, RewardConfig(perception_cost=1.5, reasoning_cost=2))
-    assert earned == pytest.approx(
-        (float(correct), cost, calibration, correct + 0.1 * cost + 0.2 * calibration), abs=1e-5
-    )
+        calibration -= (value if rollout.correct else 1 - value) / CAP
+    (earned,) = group_rewards([rollout], CAP, RewardConfig(perception_cost=1.5, reasoning_cost=2))
+    expected = (cost, calibration, rollout.correct + 0.1 * cost + 0.2 * calibration)
+    assert (earned.cost, earned.calibration, earned.total) == pytest.approx(expected, abs=1e-5)
 
 
-@given(responses(), responses(), st.floats(0, 0.49), st.floats(0, 0.49))
-def test_a_right_answer_always_outranks_a_wrong_one(right, wrong, cost_weight, calibration_weight):
-    config = RewardConfig(cost_weight=cost_weight, calibration_weight=calibration_weight)
-    assert reward(True, *right, CAP, config).total > reward(False, *wrong, CAP, config).total
+@given(rollouts(True), rollouts(False), *[st.floats(0, 0.33)] * 3)
+def test_a_right_answer_always_outranks_a_wrong_one(right, wrong, cost, calibration, length):
+    config = RewardConfig(cost_weight=cost, calibration_weight=calibration, length_weight=length)
+    first, second = group_rewards([right, wrong], CAP, config)
+    assert first.total > second.total
+
+
+@given(
+    rollouts(longest=CAP // 2), rollouts(longest=CAP // 2), st.lists(rollouts(), max_size=3), st.sampled_from([0, 0.2])
+)
+def test_padding_never_pays_and_neither_does_running_into_the_cap(rollout, padding, others, length_weight):
+    longer, cut_off = padded(rollout, padding), padded(rollout, padding, truncated=True)
+    plain, *worse = group_rewards([rollout, longer, cut_off, *others], CAP, RewardConfig(length_weight=length_weight))[
+        :3
+    ]
+    assert all(each.total <= plain.total + 1e-6 for each in worse) and worse[1].task == 0
+    if rollout.correct and length_weight:
+        assert worse[0].total < plain.total
 
 
 def test_weights_that_could_let_a_wrong_answer_win_are_refused():
-    with pytest.raises(ValidationError, match="outrank"):
-        RewardConfig(cost_weight=0.3, reasoning_cost=3)
+    for weights in ({"cost_weight": 0.3, "reasoning_cost": 3}, {"length_weight": 0.7}):
+        with pytest.raises(ValidationError, match="outrank"):
+            RewardConfig(**weights)
 
 
-def test_advantages_are_centred_and_all_wrong_groups_get_none():
-    totals = torch.tensor([[0.9, -0.1, -0.2], [-0.1, -0.2, -0.3]])
-    expected = torch.tensor([[0.7, -0.3, -0.4], [0, 0, 0]])
-    torch.testing.assert_close(group_advantages(totals, totals > 0), expected)
+@given(st.lists(rollouts(), min_size=2, max_size=8))
+def test_beside_a_wrong_answer_no_right_one_is_discouraged_and_all_wrong_groups_teach_nothing(group):
+    group, right = ranked(group), sum(each.correct for each in group)
+    values = torch.linspace(-1, 2, sum(len(each.tokens) for each in group))
+    by_value = advantages_by_value(group, values, PPOConfig())[0].split([len(each.tokens) for each in group])
+    for rollout, tokens in zip(group, by_value, strict=True):
+        low, high = min(rollout.advantage, tokens.min()), max(rollout.advantage, tokens.max())
+        assert (low >= 0 or right == len(group)) if rollout.correct else high <= 0
+        assert right or low == high == 0
+
+
+def test_the_one_long_answer_among_short_right_ones_is_discouraged_only_if_none_is_wrong():
+    short, long, wrong = (
+        Rollout(None, 1, [0] * n, None, right, False) for n, right in ((1, True), (40, True), (1, False))
+    )
+    assert ranked([long, *[short] * 7])[0].advantage == pytest.approx(-0.2 * 39 / 40 * 7 / 8)
+    assert ranked([long, *[short] * 6, wrong])[0].advantage == 0
 
 
 @given(st.lists(st.floats(-1, 1), min_size=1, max_size=12), st.floats(-1, 1), st.floats(0.1, 1), st.floats(0, 1))
@@ -94,10 +140,23 @@ def test_the_budget_holds_only_a_rows_average():
     assert off_budget > 1
 
 
-@given(st.integers(1, 30), st.integers(1, 9), st.integers(0, 99))
-def test_each_epoch_visits_every_row_once(rows, batch_size, seed):
-    visits = [row for step in range(2 * rows) for row in batch_at(step, rows, batch_size, seed)]
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4)), min_size=1, max_size=30),
+    st.integers(1, 9),
+    st.integers(0, 99),
+)
+def test_each_epoch_visits_every_row_once(pairs, batch_size, seed):
+    questions = [Question(str(text), ("1",), (), (Picture(str(image), bytes),) * bool(image)) for text, image in pairs]
+    sampler, rows = Sampler(questions, batch_size, seed), len(questions)
+    visits = [row for step in range(2 * rows) for row in sampler.batch(step)]
     assert sorted(visits[:rows]) == sorted(visits[rows : 2 * rows]) == list(range(rows))
+
+
+def test_a_batch_holds_whole_images_questions_and_copies_of_a_row_go_apart():
+    questions = [Question(str(n % 4), ("1",), (), (Picture(str(n // 4), bytes),)) for n in range(200)] * 2
+    batches = [[questions[row] for row in Sampler(questions, 8, 0).batch(step)] for step in range(50)]
+    assert all(len({question.pictures for question in batch}) <= 2 for batch in batches)
+    assert sum(len(set(batch)) == 8 for batch in batches) > 45
 
 
 @given(st.integers(1, 300))

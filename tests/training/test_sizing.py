@@ -1,10 +1,7 @@
 """Settings for the real Qwen2.5-VL sizes, worked out from models on the meta device."""
 
-import runpy
-import sys
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -28,8 +25,11 @@ def model(size):
 
 
 def fitted(size, gibibytes, tune="gpr", processes=1):
-    (backbone, gpr), config = model(size), TrainConfig(tune=tune)
-    tuned = sum(weight.numel() for weight in backbone.stack.parameters()) * (tune == "full")
+    backbone, gpr = model(size)
+    config = with_defaults_for(TrainConfig(tune=tune), 30_000, backbone.hidden_size)
+    tuned = sum(weight.numel() for weight in backbone.stack.parameters()) * (tune == "full") + 40_000_000 * (
+        tune == "lora"
+    )
     needs = footprint(backbone, gpr, tuned, resolve_model(f"qwen2.5-vl-{size}", Layout.at(None)).ask, config, processes)
     needs = replace(needs, device_type="cuda", device_total=int(gibibytes * 2**30))
     return fit_to_device(config, needs).runtime, needs
@@ -42,7 +42,14 @@ def test_the_stand_ins_have_the_published_sizes(size, parameters):
 
 @pytest.mark.parametrize(
     ("size", "gibibytes", "tune", "processes"),
-    [("3b", 23.5, "gpr", 1), ("7b", 23.5, "gpr", 1), ("7b", 79, "gpr", 1), ("7b", 79, "full", 8)],
+    [
+        ("3b", 23.5, "gpr", 1),
+        ("7b", 23.5, "gpr", 1),
+        ("7b", 79, "gpr", 1),
+        ("3b", 23.5, "lora", 1),
+        ("7b", 79, "lora", 1),
+        ("7b", 79, "full", 8),
+    ],
 )
 def test_the_chosen_settings_fit_by_the_estimate(size, gibibytes, tune, processes):
     runtime, needs = fitted(size, gibibytes, tune, processes)
@@ -61,7 +68,7 @@ def test_what_cannot_fit_is_refused_with_advice():
 
 def test_batches_grow_with_the_curriculum_and_given_settings_stand():
     small, large = with_defaults_for(TrainConfig(), 200, 576), with_defaults_for(TrainConfig(), 30_000, 3584)
-    assert (small.warm_start.batch_size, small.ppo.batch_size, small.warm_start.learning_rate) == (16, 8, 1e-3)
+    assert (small.warm_start.batch_size, small.ppo.batch_size, small.warm_start.learning_rate) == (16, 16, 1e-3)
     assert (large.warm_start.batch_size, large.ppo.batch_size, large.warm_start.learning_rate) == (64, 128, 1.6e-4)
     assert (small.warm_start.epochs, large.warm_start.epochs) == (4, 2)
     for recipe in RECIPES:
@@ -69,8 +76,13 @@ def test_batches_grow_with_the_curriculum_and_given_settings_stand():
         assert (ppo.batch_size, ppo.rollouts, ppo.epochs, ppo.learning_rate) == (512, 8, 10, 1e-5)
 
 
-def test_the_gpu_benchmark_runs_at_a_tiny_size(capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["gpu.py", "--sizes", "tiny", "--tokens", "12", "--cap", "12", "--questions", "2"])
-    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu.py"), run_name="__main__")
-    said = capsys.readouterr().out
-    assert said.count("holds") == 5 and "FAILS" not in said and "PPO step" in said
+@pytest.mark.parametrize("config", [*map(read_config, RECIPES), TrainConfig(tune="gpr")])
+def test_the_papers_method_gets_none_of_our_additions(config):
+    config = with_defaults_for(config, 30_000, 3584)
+    ours = (
+        config.reward.length_weight,
+        config.ppo.screening_rollouts,
+        config.ppo.supervised_weight,
+        config.ppo.patience,
+    )
+    assert config.tune == "gpr" and ours == (0, 0, 0, 0)

@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 import shutil
 import subprocess
@@ -9,12 +10,14 @@ from statistics import fmean
 import pytest
 import torch
 
-from gpro_data import GproError
+import gpro_data
+from gpro_data import GproError, TrainConfig
 from gpro_data.core.layout import Layout
 from gpro_data.training.plan import make_plan
 from gpro_data.training.ppo.algorithm import PPO
 from gpro_data.training.warm_start import WarmStart
-from support.training import QUICK, Killed, gradient_norms, train, weights
+from support.datasets import noise_image
+from support.training import Killed, colour_questions, gradient_norms, train, weights, write_rows
 
 
 def test_the_warm_start_learns_its_targets_and_ppo_logs_three_rewards(curriculum, float32):
@@ -41,16 +44,32 @@ def test_a_rows_label_sets_its_route_budget(curriculum, slow, float32):
 
 @pytest.mark.parametrize(
     ("phase", "killed_at", "tune"),
-    [(WarmStart, 1, "full"), (WarmStart, 2, "gpr"), (PPO, 0, "gpr"), (PPO, 2, "lora"), (PPO, 2, "full")],
-    ids=["in the warm start", "at an epoch's edge", "between the phases", "in PPO with LoRA", "in PPO, sharded"],
+    [
+        (WarmStart, 1, "full"),
+        (WarmStart, 2, "gpr"),
+        (PPO, 0, "gpr"),
+        (WarmStart, 1, "lora"),
+        (PPO, 2, "lora"),
+        (PPO, 2, "full"),
+    ],
+    ids=[
+        "in the warm start",
+        "at an epoch's edge",
+        "between the phases",
+        "in the modules' warm start",
+        "in PPO with LoRA",
+        "in PPO, sharded",
+    ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(curriculum, monkeypatch, phase, killed_at, tune):
-    run = partial(train, curriculum, tune=tune, ppo={"advantages": "gae", "validations": 0})
+    run = partial(
+        train, curriculum, tune=tune, warm_start={"batch_size": 18}, ppo={"advantages": "gae", "validations": 0}
+    )
     unbroken, real_step = run("unbroken"), phase.step
 
     def dying_step(self, step):
         metrics = real_step(self, step)
-        if step == killed_at:
+        if step == killed_at and (tune != "lora" or getattr(self, "trains_gpr", True)):
             raise Killed
         return metrics
 
@@ -60,7 +79,8 @@ def test_a_killed_run_resumes_to_the_same_weights(curriculum, monkeypatch, phase
     torch.manual_seed(killed_at)  # No draw may come from the global generator.
     resumed = run("broken")
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
-    assert [step["step"] for step in resumed.warm_start + resumed.ppo] == [1, 2, 3, 4, 1, 2, 3]
+    for log in ("warm_start", "ppo"):
+        assert [step["step"] for step in getattr(resumed, log)] == list(range(1, len(getattr(unbroken, log)) + 1))
 
 
 def test_other_ppo_settings_make_a_new_checkpoint_from_the_same_warm_start(curriculum, monkeypatch):
@@ -74,11 +94,15 @@ def test_other_ppo_settings_make_a_new_checkpoint_from_the_same_warm_start(curri
 
 @pytest.mark.parametrize(
     ("name", "value", "same_warm_start"),
-    [("plan.ALGORITHM_VERSION", 0, False), ("plan.grader_version", str, True), ("sizing._TUNED_WIDTH", 32, False)],
+    [
+        ("plan.ALGORITHM_VERSION", 0, False),
+        ("plan.grader_version", str, True),
+        ("config._epochs", lambda *_, **__: 3, False),
+    ],
 )
 def test_another_trainer_grader_or_default_is_another_run(curriculum, monkeypatch, name, value, same_warm_start):
     def folders():
-        plan = make_plan(Layout.at(None), None, curriculum, QUICK)
+        plan = make_plan(Layout.at(None), None, curriculum, TrainConfig())
         return {plan.warm_start_folder, plan.ppo_folder, plan.checkpoint}
 
     before = folders()
@@ -107,13 +131,13 @@ def test_micro_batches_and_gradient_checkpointing_do_not_change_the_update(curri
     assert gradient_norms(whole) == pytest.approx(gradient_norms(split), rel=1e-2, abs=1e-5)
 
 
-def test_training_needs_only_the_curriculum_folder(curriculum, tmp_path):
+def test_training_needs_only_the_curriculum_folder(curriculum, student, tmp_path):
     moved = shutil.copytree(curriculum, tmp_path / "moved")
     script = (
-        "import sys, gpro_data; gpro_data.train(curriculum=sys.argv[1], steps=1);"
+        "import sys, gpro_data; gpro_data.train(curriculum=sys.argv[1], model=sys.argv[2], steps=1);"
         "print([name for name in ('duckdb', 'polars', 'datasets') if name in sys.modules])"
     )
-    output = subprocess.run([sys.executable, "-c", script, moved], capture_output=True, text=True, check=True)
+    output = subprocess.run([sys.executable, "-c", script, moved, student], capture_output=True, text=True, check=True)
     assert output.stdout.strip() == "[]"
 
 
@@ -135,7 +159,8 @@ def test_a_bad_config_is_refused_before_anything_loads(cli, tmp_path, text, name
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (["--without", "perception", "--without", "reasoning"], "nothing to train"),
+        (["--tune", "gpr", "--without", "perception", "--without", "reasoning"], "nothing to train"),
+        (["--tune", "full", "--lora-vision"], "vision tower"),
         (["--without", "vision"], "without.0"),
         (["--tune", "all"], "gpr"),
         (["--config", "paper-70b"], "paper-7b"),
@@ -151,8 +176,41 @@ def test_bad_switches_are_refused_before_anything_loads(cli, tmp_path, arguments
 def test_with_no_config_it_prints_its_settings_and_a_time(curriculum, cli):
     outcome = cli("train", "--curriculum", curriculum, "--steps", 1)
     assert outcome.code == 0
-    assert "PPO: 1 steps of 8 questions x 8 rollouts at rate 3e-05, roughly 0:" in outcome.err
-    assert "Kept the weights after" in outcome.out
+    assert re.search(r"adapters: \d+ steps of 16 rows at learning rate 0.0004, roughly 0:", outcome.err)
+    assert "PPO: up to 1 steps of 16 questions x 8 rollouts at learning rate 0.0001" in outcome.err
+    assert f"The curriculum is {curriculum}" in outcome.err
+    stages = re.findall(r"^ ?(Starting model|(?:Warm start|PPO step 1), slow paths \w+)", outcome.out, re.MULTILINE)
+    assert len(set(stages)) == 5 and "(kept)" in outcome.out and "noise" in outcome.out
+    assert "6 validation rows are too few to choose by" in outcome.out
+
+
+def test_plain_lora_has_no_modules_and_no_ppo_and_equals_the_default_with_its_slow_paths_off(curriculum):
+    plain = gpro_data.train(
+        curriculum=curriculum, tune="plain-lora", config=TrainConfig().changed(warm_start={"epochs": 1})
+    )
+    whole = train(
+        curriculum, tune="lora", warm_start={"epochs": 1, "batch_size": 16}, ppo={"steps": 0, "validations": 0}
+    )
+    assert not plain.ppo and [path.name for path in plain.checkpoint.glob("*.safetensors")] == ["decoder.safetensors"]
+    adapters = {name: weight for name, weight in weights(whole).items() if ".lora_" in name}
+    torch.testing.assert_close(weights(plain), adapters, atol=0, rtol=0)
+    with pytest.raises(GproError, match="no slow paths to switch on"):
+        gpro_data.load(plain.checkpoint, slow_paths=True)
+
+
+def test_the_shape_of_the_modules_is_a_setting(curriculum):
+    result = train(curriculum, gpr={"layer_spacing": 4, "path_width": 32, "controller_width": 16}, ppo={"steps": 0})
+    shape = gpro_data.load(result.checkpoint, slow_paths=True).policy.gpr.shape
+    assert (shape.layers, shape.path_width, shape.controller_width) == ((3,), 32, 16)
+
+
+def test_adapters_on_the_vision_tower_learn_and_are_used_when_loaded(student, tmp_path, float32):
+    rows = write_rows(tmp_path / "rows", student, colour_questions(12, 0))
+    result = train(rows, tune="lora", lora_vision=True, ppo={"steps": 1})
+    vision = {name: w for name, w in weights(result).items() if name.startswith("vision.") and "lora_B" in name}
+    assert any("merger" in name for name in vision) and all(weight.any() for weight in vision.values())
+    base, tuned = (gpro_data.load(each).policy.backbone.encode(noise_image(0)) for each in (student, result.checkpoint))
+    assert not torch.equal(base.tokens, tuned.tokens)
 
 
 def test_metrics_reach_a_real_tracker(curriculum, tmp_path):

@@ -1,8 +1,10 @@
 """How much better than expected each of PPO's actions turned out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from ...models.gpr.modules import normalise, zero_linear
 from ...models.scoring import Scores
 from ..config import PPOConfig
+from .rewards import Reward
 from .rollouts import Rollout
 
 _VALUE_WIDTH = 128
@@ -19,17 +22,9 @@ _VALUE_WIDTH = 128
 class RankedRollout(Rollout):
     """A rollout, set against the others of its question."""
 
+    reward: Reward
     advantage: float
-    group_has_right: bool
-
-
-def group_advantages(totals: Tensor, correct: Tensor) -> Tensor:
-    """[questions, rollouts] rewards less their question's mean.
-
-    Not divided by the deviation, which would blow tiny cost differences up to full strength. A group
-    with no right answer gets none: there, the shortest surrender would win.
-    """
-    return (totals - totals.mean(-1, keepdim=True)) * correct.any(-1, keepdim=True)
+    bounds: tuple[float, float]  # Of its advantage.
 
 
 def generalised_advantages(total: float, values: Tensor, discount: float, smoothing: float) -> Tensor:
@@ -39,13 +34,23 @@ def generalised_advantages(total: float, values: Tensor, discount: float, smooth
     return values.new_tensor(list(backwards)[::-1])
 
 
-def rank_group(group: Sequence[Rollout]) -> list[RankedRollout]:
-    totals = torch.tensor([[rollout.reward.total for rollout in group]])
-    correct = torch.tensor([[rollout.reward.task > 0 for rollout in group]])
-    return [
-        RankedRollout(**vars(rollout), advantage=advantage, group_has_right=bool(correct.any()))
-        for rollout, advantage in zip(group, group_advantages(totals, correct)[0].tolist(), strict=True)
-    ]
+def rank_group(group: Sequence[Rollout], rewards: Sequence[Reward]) -> list[RankedRollout]:
+    """A rollout's advantage is its reward minus the group's mean.
+
+    It is not divided by the deviation, which would blow tiny differences up to full strength. Beside a wrong answer,
+    a right one is never discouraged, however long. A group with no right answer gets no advantage, or the shortest
+    surrender would win.
+    """
+    mean, right = fmean(reward.total for reward in rewards), sum(rollout.earns_reward for rollout in group)
+    ranked = []
+    for rollout, reward in zip(group, rewards, strict=True):
+        if rollout.earns_reward:
+            low, high = (-math.inf if right == len(group) else 0.0), math.inf
+        else:
+            low, high = (-math.inf if right else 0.0), 0.0
+        advantage = min(max(reward.total - mean, low), high)
+        ranked.append(RankedRollout(**vars(rollout), reward=reward, advantage=advantage, bounds=(low, high)))
+    return ranked
 
 
 def advantages_by_group(rollouts: Sequence[RankedRollout]) -> Tensor:
@@ -60,7 +65,7 @@ def advantages_by_value(rollouts: Sequence[RankedRollout], values: Tensor, confi
         generalised_advantages(rollout.reward.total, row, config.discount, config.gae_lambda)
         for rollout, row in zip(rollouts, values.split([len(each.tokens) for each in rollouts]), strict=True)
     ]
-    advantages = torch.cat([row * rollout.group_has_right for rollout, row in zip(rollouts, rows, strict=True)])
+    advantages = torch.cat([row.clamp(*rollout.bounds) for rollout, row in zip(rollouts, rows, strict=True)])
     return advantages, torch.cat(rows) + values
 
 

@@ -1,8 +1,9 @@
 """PPO. An action is a token together with its routes; the two kinds of ratio are clipped separately."""
 
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 
 from ...core.hashing import derive_seed
 from ...core.iterables import batched
-from ...models.backbone.prefill import Context
-from ...models.scoring import Scorer, Scores
-from ..trainer import Metrics, Trainer, adamw, steps_for
-from .advantages import advantages_by_group, advantages_by_value, rank_group, value_head, values_of
-from .rollouts import Rollout, replay, roll_out, summarise
+from ...data.curriculum_folder import Example
+from ...models.scoring import Scores
+from ..schedule import steps_for
+from ..trainer import Metrics, Trainer, adamw, route_shares
+from ..warm_start import Target, score_targets
+from .advantages import RankedRollout, advantages_by_group, advantages_by_value, rank_group, value_head, values_of
+from .rewards import group_rewards
+from .rollouts import Rollout, replay, roll_out, routes_taken
 
 log = logging.getLogger(__name__)
 
@@ -48,149 +52,220 @@ def entropy(distributions: Tensor) -> Tensor:
     return -(distributions.exp() * distributions).sum(-1)
 
 
+@dataclass(frozen=True)
+class _Group:
+    """One question's rollouts. `place` is the question's in the whole batch, over all processes."""
+
+    place: int
+    example: Example
+    rollouts: list[RankedRollout]
+
+    @property
+    def right(self) -> int:
+        return sum(rollout.earns_reward for rollout in self.rollouts)
+
+    @property
+    def is_flat(self) -> bool:
+        return self.right in (0, len(self.rollouts))
+
+    @property
+    def teaches(self) -> bool:
+        """Its rollouts differ in being right, or are all right and differ in length."""
+        return not self.is_flat or (self.right > 0 and len({len(rollout.tokens) for rollout in self.rollouts}) > 1)
+
+
 @dataclass
 class _MicroBatch:
     rollouts: Sequence[Rollout]
     advantages: Tensor  # [tokens]
     returns: Tensor | None  # [tokens], what the value head should have said
-    reference: Scores
+    reference: Scores | None
     old: Scores | None
+
+
+# Rollouts to learn from, or the targets of questions whose rollouts were all wrong.
+_Work = _MicroBatch | list[Target]
 
 
 class PPO:
     name = "PPO"
+    trains_base = True
 
     def __init__(self, trainer: Trainer) -> None:
         """The weights at this moment, the warm start's, become the KL reference."""
         self._trainer = trainer
         self._config = config = trainer.config.ppo
-        self._batch_size = config.batch_size or 1
+        self._batch_size, self._seed = config.batch_size or 1, derive_seed(trainer.config.seed, "ppo")
+        self._screening = min(config.screening_rollouts or config.rollouts, config.rollouts)
+        self._sampler = trainer.sampler(trainer.examples, self._batch_size, self._seed)
         self.steps = ppo_steps(trainer)
-        self._reference = trainer.frozen_copy()
+        trainer.train_base(True)
+        self._reference = trainer.frozen_copy() if config.kl_weight else None
         self._value_head = nn.Sequential()
         if config.advantages == "gae":
             self._value_head = value_head(trainer.acting.hidden_size, trainer.config.seed).to(trainer.acting.device)
         self.weights = trainer.weights() | dict(self._value_head.named_parameters("value"))
-        named = list(trainer.gpr.named_parameters())
+        gpr = trainer.weights(base=False).items()
         self.optimizer = adamw(
-            ([weight for name, weight in named if ".controller." not in name], config.learning_rate),
-            ([weight for name, weight in named if ".controller." in name], config.controller_learning_rate),
-            (trainer.decoder_weights.values(), config.decoder_learning_rate),
+            ([weight for name, weight in gpr if ".controller." not in name], config.learning_rate),
+            ([weight for name, weight in gpr if ".controller." in name], config.controller_learning_rate),
+            (trainer.base_weights.values(), config.decoder_learning_rate),
             (self._value_head.parameters(), config.value_learning_rate),
         )
         self._flat_shares: list[float] = []
 
     def step(self, step: int) -> Metrics:
-        trainer, config = self._trainer, self._config
         groups = self._collect(step)
-        summary = self._summarise(list(groups.values()))
-        if not summary:
+        if not (summary := self._summarise(groups)):
             return {}
         # By a question's place in the whole batch, so that the updates do not depend on the number of processes.
-        count = min(config.minibatches, self._batch_size)
+        count = min(self._config.minibatches or 1, self._batch_size)
         minibatches = [
-            self._prepare([g for place, g in groups.items() if place * count // self._batch_size == n], first=n == 0)
+            self._prepare([each for each in groups if each.place * count // self._batch_size == n], step, first=n == 0)
             for n in range(count)
         ]
-        updates = [update for _ in range(config.passes) for each in minibatches if (update := self._update(each))]
-        if trainer.acting.in_training:
-            trainer.reader.forget_prompts()
+        updates = [update for _ in range(self._config.passes) for each in minibatches if (update := self._update(each))]
         self._watch_flat_groups(summary["flat_group_share"])
-        return summary | {name: fmean(update[name] for update in updates) for name in updates[0]}
+        names = dict.fromkeys(name for update in updates for name in update)
+        return summary | {name: fmean(update.get(name, 0) for update in updates) for name in names}
 
-    def _collect(self, step: int) -> dict[int, list[Rollout]]:
-        """This process's groups of rollouts, by their question's place in the batch."""
-        trainer, size = self._trainer, self._config.rollouts
-        seed = derive_seed(trainer.config.seed, "ppo")
-        rows = trainer.own_rows(step, len(trainer.examples), self._batch_size, seed)
-        jobs = [(trainer.examples[row].question, derive_seed(seed, step, p, n)) for p, row in rows for n in range(size)]
-        rollouts = roll_out(trainer, jobs, temperature=self._config.temperature, sample_routes=True)
-        groups = ([rollout for rollout in group if rollout] for group in batched(rollouts, size))
-        return {place: group for (place, _), group in zip(rows, groups, strict=True) if group}
+    def _collect(self, step: int) -> list[_Group]:
+        """This process's groups. Only a question whose first rollouts disagree gets the rest."""
+        trainer, config = self._trainer, self._config
+        rows = trainer.own_rows(self._sampler, step)
+        examples = {place: trainer.examples[row] for place, row in rows}
+        found: dict[int, list[Rollout]] = {place: [] for place in examples}
 
-    def _summarise(self, groups: Sequence[list[Rollout]]) -> Metrics:
-        rollouts = [rollout for group in groups for rollout in group]
-        return summarise(
-            self._trainer,
-            rollouts,
-            cost_reward=sum(rollout.reward.cost for rollout in rollouts),
-            calibration_reward=sum(rollout.reward.calibration for rollout in rollouts),
-            flat_group_share=sum(len(group) for group in groups if len({r.reward.task for r in group}) == 1),
-        )
+        def sample(places: Iterable[int], numbers: range) -> None:
+            wanted = list(itertools.product(places, numbers))
+            jobs = [(examples[place].question, derive_seed(self._seed, step, place, n)) for place, n in wanted]
+            for (place, _), rollout in zip(
+                wanted, roll_out(trainer, jobs, temperature=config.temperature), strict=True
+            ):
+                found[place] += [rollout] if rollout else []
+
+        sample(examples, range(self._screening))
+        disagreeing = [place for place, group in found.items() if len({each.earns_reward for each in group}) > 1]
+        sample(disagreeing, range(self._screening, config.rollouts))
+        cap, prices = trainer.ask.max_new_tokens, trainer.config.reward
+        return [
+            _Group(place, examples[place], rank_group(group, group_rewards(group, cap, prices)))
+            for place, group in found.items()
+            if group
+        ]
+
+    def _summarise(self, groups: Sequence[_Group]) -> Metrics:
+        """Each question counts once, however many rollouts it got."""
+        sums: Counter[str] = Counter()
+        for group in groups:
+            task, cost, calibration, length, total = map(fmean, zip(*(r.reward for r in group.rollouts), strict=True))
+            terms = {"cost_reward": cost, "calibration_reward": calibration, "length_reward": length}
+            tokens = fmean(len(rollout.tokens) for rollout in group.rollouts)
+            sums.update(
+                {"accuracy": task, "reward": total, "length": tokens, "flat_group_share": group.is_flat} | terms
+            )
+        rollouts, add_up = [rollout for group in groups for rollout in group.rollouts], self._trainer.processes.total
+        counts = add_up({"groups": len(groups), "rollouts": len(rollouts)} | routes_taken(rollouts))
+        means = {name: value / counts["groups"] for name, value in add_up(sums).items()}
+        return means and {"rollouts": counts["rollouts"], **means, **route_shares(counts)}
 
     @torch.no_grad()
-    def _prepare(self, groups: Sequence[list[Rollout]], first: bool) -> list[_MicroBatch]:
+    def _prepare(self, groups: Sequence[_Group], step: int, first: bool) -> list[_Work]:
         """Old log-probabilities come from the training pass itself, as in bfloat16 the decode loop's differ
         slightly. The first minibatch needs no pass for them: its update sees the same weights."""
         trainer, config = self._trainer, self._config
-        is_gae, device, prepared = config.advantages == "gae", trainer.acting.device, []
-        # By length, to spare padding; but only among as many as share a prompt, if prompts must be run, or as were
-        # decoded together, whose prompts fit in memory.
-        together = config.rollouts if trainer.acting.in_training else trainer.config.runtime.decode_batch_size
-        chunks = batched((rollout for group in groups for rollout in rank_group(group)), together or 1)
-        ordered = (rollout for chunk in chunks for rollout in sorted(chunk, key=lambda each: len(each.tokens)))
+        is_gae, device = config.advantages == "gae", trainer.acting.device
+        prepared: list[_Work] = list(trainer.micro_batches(self._targets(groups, step)))
+        learned = [group.rollouts for group in groups if group.teaches or not config.screening_rollouts]
+        # By length, to spare padding; but only among those that share a prompt, if prompts must be run, or among as
+        # many as were decoded together, whose prompts fit in memory.
+        if not trainer.trains_base:
+            learned = list(batched(itertools.chain(*learned), trainer.config.runtime.decode_batch_size or 1))
+        ordered = (rollout for chunk in learned for rollout in sorted(chunk, key=lambda each: len(each.tokens)))
         for rollouts in trainer.micro_batches(ordered):
-            contexts = trainer.contexts(rollouts)
-            reference = self._replay(self._reference, contexts, rollouts)
-            old = self._replay(trainer.scorer, contexts, rollouts) if is_gae or not first else None
+            scorers = (self._reference, trainer.scorer if is_gae or not first else None)
+            contexts = trainer.contexts(rollouts) if any(scorers) else []
+            reference, old = (replay(s, contexts, rollouts, config.temperature) if s else None for s in scorers)
             if is_gae and old is not None:
                 advantages, targets = advantages_by_value(rollouts, values_of(self._value_head, old).cpu(), config)
                 returns = targets.to(device)
             else:
                 advantages, returns = advantages_by_group(rollouts), None
-            prepared.append(
-                _MicroBatch(rollouts, advantages.to(device), returns, reference.detached(), old and old.detached())
-            )
+            reference, old = (each.detached() if each else None for each in (reference, old))
+            prepared.append(_MicroBatch(rollouts, advantages.to(device), returns, reference, old))
         return prepared
 
-    def _update(self, minibatch: Sequence[_MicroBatch]) -> Metrics:
+    def _targets(self, groups: Sequence[_Group], step: int) -> list[Target]:
+        """Where every rollout is wrong, the row's target stands in for the right one that was not found."""
+        return [
+            Target(
+                each.example.question, each.rollouts[0].prompt_length, tokens, derive_seed(self._seed, step, each.place)
+            )
+            for each in groups
+            if self._config.supervised_weight
+            and not each.right
+            and (tokens := self._trainer.target_tokens(each.example))
+        ]
+
+    def _update(self, minibatch: Sequence[_Work]) -> Metrics:
         trainer, config = self._trainer, self._config
-        if not (tokens := sum(trainer.processes.gather(sum(len(batch.advantages) for batch in minibatch)))):
+        own = sum(
+            len(each.tokens) for work in minibatch for each in (work if isinstance(work, list) else work.rollouts)
+        )
+        if not (tokens := sum(trainer.processes.gather(own))):
             return {}
+        weights = {
+            **dict.fromkeys(("token_loss", "route_loss"), 1.0),
+            **dict.fromkeys(("token_kl", "route_kl"), config.kl_weight or 0),
+            "route_entropy": -config.route_entropy_weight,
+            "value_loss": config.value_weight,
+            "supervised_loss": config.supervised_weight or 0,
+        }
         metrics: Counter[str] = Counter()
 
-        def loss_of(batch: _MicroBatch) -> Tensor:
-            new = self._replay(trainer.training_scorer, trainer.contexts(batch.rollouts), batch.rollouts)
-            old = batch.old = batch.old or new.detached()
-            per_token = {
-                "token_loss": clipped_policy_loss(new.log_probs, old.log_probs, batch.advantages, config.clip),
-                # Summed over layers, like the log-probability of the whole action.
-                "route_loss": clipped_policy_loss(
-                    new.route_log_probs, old.route_log_probs, batch.advantages[:, None], config.clip
-                ).sum(-1),
-                "token_kl": sampled_kl(new.log_probs, batch.reference.log_probs),
-                "route_kl": exact_kl(new.route_distributions, batch.reference.route_distributions).sum(-1),
-                "route_entropy": entropy(new.route_distributions).mean(-1),
-                "clip_fraction": is_clipped(new.log_probs, old.log_probs, config.clip),
-                "route_clip_fraction": is_clipped(new.route_log_probs, old.route_log_probs, config.clip)
-                .float()
-                .mean(-1),
-            }
-            if batch.returns is not None:
-                per_token["value_loss"] = (values_of(self._value_head, new) - batch.returns).square()
+        def loss_of(work: _Work) -> Tensor:
+            if isinstance(work, list):
+                scores = score_targets(trainer, work, slow_paths=not trainer.trains_base)
+                per_token = {"supervised_loss": -scores.log_probs}
+            else:
+                per_token = self._policy_terms(work)
             mean = {name: values.sum() / tokens for name, values in per_token.items()}
             metrics.update(dict(zip(mean, torch.stack(list(mean.values())).tolist(), strict=True)))
-            return (
-                mean["token_loss"]
-                + mean["route_loss"]
-                + config.kl_weight * (mean["token_kl"] + mean["route_kl"])
-                - config.route_entropy_weight * mean["route_entropy"]
-                + config.value_weight * mean.get("value_loss", 0)
-            )
+            return torch.stack([weights[name] * value for name, value in mean.items() if name in weights]).sum()
 
         norm = trainer.update(self.optimizer, minibatch, loss_of)
         return {**trainer.processes.total(metrics), "gradient_norm": norm}
 
-    def _replay(self, scorer: Scorer, contexts: Sequence[Context], rollouts: Sequence[Rollout]) -> Scores:
-        responses, traces = [each.tokens for each in rollouts], [each.trace for each in rollouts]
-        return replay(scorer, contexts, responses, traces, self._config.temperature)
+    def _policy_terms(self, batch: _MicroBatch) -> dict[str, Tensor]:
+        """Losses and metrics, each [tokens]."""
+        trainer, clip, reference = self._trainer, self._config.clip, batch.reference
+        new = replay(
+            trainer.training_scorer, trainer.contexts(batch.rollouts), batch.rollouts, self._config.temperature
+        )
+        old = batch.old = batch.old or new.detached()
+        terms = {
+            "token_loss": clipped_policy_loss(new.log_probs, old.log_probs, batch.advantages, clip),
+            "clip_fraction": is_clipped(new.log_probs, old.log_probs, clip),
+        }
+        if trainer.gpr is not None:
+            routes = new.route_log_probs, old.route_log_probs
+            # Summed over layers, like the log-probability of the whole action.
+            terms["route_loss"] = clipped_policy_loss(*routes, batch.advantages[:, None], clip).sum(-1)
+            terms["route_clip_fraction"] = is_clipped(*routes, clip).float().mean(-1)
+            terms["route_entropy"] = entropy(new.route_distributions).mean(-1)
+        if reference is not None:
+            terms["token_kl"] = sampled_kl(new.log_probs, reference.log_probs)
+            terms["route_kl"] = exact_kl(new.route_distributions, reference.route_distributions).sum(-1)
+        if batch.returns is not None:
+            terms["value_loss"] = (values_of(self._value_head, new) - batch.returns).square()
+        return terms
 
     def _watch_flat_groups(self, share: float) -> None:
         self._flat_shares.append(share)
         if len(self._flat_shares) % _FLAT_STEPS == 0 and fmean(self._flat_shares[-_FLAT_STEPS:]) > _FLAT_SHARE:
             log.warning(
                 "For %d steps, over %.0f%% of the questions had rollouts that were all right or all wrong, which "
-                "teach nothing about accuracy. Raise ppo.rollouts, or use rows that the model sometimes solves.",
+                "teach PPO nothing about accuracy. Use rows that the model sometimes solves.",
                 _FLAT_STEPS,
                 100 * _FLAT_SHARE,
             )
@@ -198,8 +273,6 @@ class PPO:
 
 def ppo_steps(trainer: Trainer) -> int:
     config = trainer.config.ppo
-    return (
-        steps_for(config.epochs, len(trainer.examples), config.batch_size or 1)
-        if config.steps is None
-        else config.steps
-    )
+    if config.steps is not None:
+        return config.steps
+    return steps_for(config.epochs or 0, len(trainer.examples), config.batch_size or 1)

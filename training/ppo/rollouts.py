@@ -1,6 +1,6 @@
 """Sampling responses to learn from, and replaying them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +9,11 @@ from ...core.iterables import batched
 from ...core.records import Question
 from ...grading import Outcome, grade
 from ...models.backbone.prefill import Context
-from ...models.generation import Trace, decode
+from ...models.generation import Completion, Trace, decode
 from ...models.gpr.modules import RouteChoice
 from ...models.policy import Policy
 from ...models.scoring import Scorer, Scores, previous_step
-from ..trainer import Metrics, Trainer, route_counts, route_shares
-from .rewards import Reward, reward
+from ..trainer import Trainer, route_counts
 
 
 @dataclass(frozen=True)
@@ -22,64 +21,61 @@ class Rollout:
     question: Question
     prompt_length: int
     tokens: list[int]
-    trace: Trace
-    reward: Reward
+    trace: Trace | None  # None with the slow paths off.
+    correct: bool
+    truncated: bool
+
+    @property
+    def earns_reward(self) -> bool:
+        """A response that gives the answer and then runs into the cap has not learned to stop."""
+        return self.correct and not self.truncated
 
 
 def roll_out(
-    trainer: Trainer, jobs: Sequence[tuple[Question, int]], *, temperature: float, sample_routes: bool
+    trainer: Trainer,
+    jobs: Sequence[tuple[Question, int]],
+    *,
+    temperature: float,
+    slow_paths: bool = True,
+    sample_routes: bool = True,
 ) -> list[Rollout | None]:
     """A graded response for each question and seed, or None where it cannot be asked or graded."""
     cap, rollouts = trainer.ask.max_new_tokens, dict[int, Rollout]()
-    policy = Policy(trainer.reader, trainer.gpr, sample_routes)
+    policy = Policy(trainer.reader, trainer.gpr if slow_paths else None, sample_routes)
     for batch in batched(enumerate(jobs), trainer.config.runtime.decode_batch_size or 1):
         contexts = trainer.read(question for _, (question, _) in batch)
         if not (usable := [(place, question, seed) for place, (question, seed) in batch if question in contexts]):
             continue
         rows, seeds = [contexts[question] for _, question, _ in usable], [seed for _, _, seed in usable]
         completions = decode(policy, rows, seeds, temperature=temperature, max_new_tokens=cap)
-        for (place, question, _), context, completion in zip(usable, rows, completions, strict=True):
-            trace = completion.trace
-            assert trace is not None
+        for (place, question, _), context, each in zip(usable, rows, completions, strict=True):
             verdict = grade(
-                trainer.reader.tokenizer.text(completion.tokens),
+                trainer.reader.tokenizer.text(each.tokens),
                 question.answers,
                 choices=question.choices,
                 question=question.text,
-                truncated=completion.truncated,
+                truncated=each.truncated,
             )
-            if verdict.outcome is Outcome.UNGRADED:
-                continue
-            earned = reward(verdict.correct, trace.routes, trace.uncertainty, cap, trainer.config.reward)
-            rollouts[place] = Rollout(question, context.length, completion.tokens, trace, earned)
+            if verdict.outcome is not Outcome.UNGRADED:
+                rollouts[place] = Rollout(
+                    question, context.length, each.tokens, each.trace, verdict.correct, each.truncated
+                )
     return [rollouts.get(place) for place in range(len(jobs))]
 
 
-def summarise(trainer: Trainer, rollouts: Sequence[Rollout], **more_sums: float) -> Metrics:
-    """Means over all processes' rollouts, their route shares and their number; or nothing, if there are none."""
-    sums = more_sums | {
-        "accuracy": sum(rollout.reward.task for rollout in rollouts),
-        "reward": sum(rollout.reward.total for rollout in rollouts),
-        "length": sum(len(rollout.tokens) for rollout in rollouts),
-    }
-    counts = route_counts(rollout.trace.routes for rollout in rollouts)
-    totals = trainer.processes.total(sums | counts | {"rollouts": len(rollouts)})
-    if not (count := totals["rollouts"]):
-        return {}
-    return {"rollouts": count, **{name: totals[name] / count for name in sums}, **route_shares(totals)}
+def routes_taken(rollouts: Iterable[Rollout]) -> dict[str, float]:
+    return route_counts(rollout.trace.routes for rollout in rollouts if rollout.trace)
 
 
 def replay(
-    scorer: Scorer,
-    contexts: Sequence[Context],
-    responses: Sequence[list[int]],
-    traces: Sequence[Trace],
-    temperature: float,
+    scorer: Scorer, contexts: Sequence[Context], rollouts: Sequence[Rollout | Completion], temperature: float
 ) -> Scores:
     """Score responses' tokens and routes in the very states that they were chosen in."""
-    uncertainty, device = torch.cat([trace.uncertainty for trace in traces]), scorer.backbone.device
-    choice = RouteChoice(
-        uncertainty=previous_step(uncertainty, [len(response) for response in responses]).to(device),
-        replay=torch.cat([trace.routes for trace in traces]).to(device),
-    )
+    responses, choice, device = [each.tokens for each in rollouts], None, scorer.backbone.device
+    if traces := [each.trace for each in rollouts if each.trace]:
+        uncertainty = torch.cat([trace.uncertainty for trace in traces])
+        choice = RouteChoice(
+            uncertainty=previous_step(uncertainty, [len(response) for response in responses]).to(device),
+            replay=torch.cat([trace.routes for trace in traces]).to(device),
+        )
     return scorer.score(contexts, responses, choice, temperature)

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import polars as pl
@@ -7,9 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import gpro_data
-from gpro_data.core.records import Question
 from gpro_data.curation.curriculum.selection import MAX_REPEATS, select_rows
-from gpro_data.curation.curriculum.targets import choose_targets
 from gpro_data.data.curriculum_folder import read_examples, read_manifest
 from gpro_data.data.images.pixels import decode_image, pixel_digest
 
@@ -90,25 +89,47 @@ def test_too_small_a_pool_says_what_it_can_give():
         select_rows(pool(2, 2, 2), 25, seed=0)
 
 
-WORKED = "Two and three make five, so the answer is 5."
-OTHER_WORKED = "Counting all of them gives the answer 5."
+def with_unlabelled(rows, count):
+    more = pool(count, 0, 0).with_columns(
+        sample_id="unlabelled-" + pl.int_range(count).cast(str), kind=pl.lit("unlabelled")
+    )
+    return pl.concat([rows, more])
 
 
 @pytest.mark.parametrize(
-    ("choices", "own", "teacher", "terse", "origins"),
+    ("labelled", "expected"),
     [
-        ((), [WORKED], OTHER_WORKED, False, ["student", "teacher"]),
-        (("4", "5"), [WORKED], OTHER_WORKED, False, ["teacher"]),
-        ((), ["5"], WORKED, True, ["teacher", "student"]),
-        ((), ["5"], None, False, []),
-        ((), [], "Two and two make four, so the answer is 4.", True, ["answer"]),
+        (0, {"unlabelled": 160, "solved": 40}),
+        (20, {"perception": 20, "reasoning": 20, "unlabelled": 120, "solved": 40}),
+        (100, {"perception": 80, "reasoning": 80, "solved": 40}),
     ],
-    ids=["own working first", "no guess among options", "no lucky bare answer first", "none bare", "graded"],
 )
-def test_targets(choices, own, teacher, terse, origins):
-    question = Question("How many?", ("5",), choices)
-    targets = choose_targets(question, own, teacher, None, solved=False, student_is_terse=terse)
-    assert [target.origin for target in targets] == origins
+def test_failures_with_no_cause_take_only_the_places_that_labelled_ones_leave(labelled, expected):
+    assert kinds(select_rows(with_unlabelled(pool(labelled, labelled, 100), 1000), 200, seed=0)) == expected
+
+
+def test_with_no_size_a_small_pool_is_taken_whole_and_a_large_one_up_to_the_limit(monkeypatch):
+    rows = with_unlabelled(pool(5, 10, 100), 20)
+    assert sorted(select_rows(rows, None, seed=0).sample_ids) == sorted(rows["sample_id"])
+    monkeypatch.setattr("gpro_data.curation.curriculum.selection.MAX_DEFAULT_SIZE", 50)
+    assert len(select_rows(rows, None, seed=0).sample_ids) == 50
+
+
+def test_it_needs_no_labels_and_no_size_and_says_where_its_targets_came_from(mined, cli):
+    outcome = cli("build-curriculum")
+    assert outcome.code == 0 and re.search(
+        r"unlabelled +\d+.*The data's solution +26.*Wrote 26 rows", outcome.out, re.DOTALL
+    )
+
+
+def test_the_shares_are_a_setting(mined, cli):
+    gpro_data.attribute("probe")
+    assert gpro_data.build_curriculum(10, shares=(1, 0, 1)).manifest.kinds == {
+        "perception": 5,
+        "reasoning": 0,
+        "solved": 5,
+    }
+    assert [cli("build-curriculum", "--shares", bad).code for bad in ("40,60", "a,b,c", "0,0,0", "nan,1,1")] == [2] * 4
 
 
 def test_the_folder_holds_its_rows_images_and_settings(curriculum):

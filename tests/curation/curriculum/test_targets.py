@@ -1,0 +1,133 @@
+import random
+
+import pytest
+
+import gpro_data
+from gpro_data.core.records import Fact, Kind, Question, Reply
+from gpro_data.core.settings import AskSettings, ImageFit
+from gpro_data.curation.curriculum.targets import Material, choose_targets, look_ups
+from gpro_data.prompts.templates import builtin_template
+from support.chat_server import completion
+from support.datasets import digit_rows, write_jsonl
+
+PLAIN = AskSettings(prompt=builtin_template("plain"), max_new_tokens=64, image_fit=ImageFit(max_pixels=3136))
+WORKED, LUCKY = "The rows hold 2 and 3. 2 + 3 = 5.", "I see many rows here. There are 5."
+TOWNS = ["Oslo", "Quito", "Accra", "Hanoi", "Perth", "Turin", "Dakar"]
+
+
+def nobody(questions, settings, label):
+    return {}
+
+
+def origins(rows, mined, ask=nobody):
+    return [[target.origin for target in each] for each in choose_targets(rows, "auto", mined, PLAIN, ask)]
+
+
+def weather(count):
+    """Look-ups that fail by perception, and sums that fail either way. No wording is the chart generator's."""
+    rng, rows = random.Random(0), []
+    for number in range(count):
+        town, other = rng.sample(TOWNS, 2)
+        if number % 2:
+            question, solution = f"Rainfall in {town} in 19{number}?", f"{town} had 5. The answer is 5."
+            kind = rng.choice([Kind.PERCEPTION, Kind.SOLVED])
+        else:
+            question, solution = f"Combined rainfall of {town} plus {other} in 19{number}?", WORKED
+            kind = rng.choice([Kind.PERCEPTION, Kind.REASONING, Kind.REASONING, Kind.SOLVED])
+        rows.append(Material(Question(question, ("5",)), kind, data_solution=solution))
+    return rows
+
+
+def answered(rows, response, right=lambda question: False):
+    return [(row.question, response, right(row.question)) for row in rows]
+
+
+def test_like_questions_get_like_targets_whatever_their_own_label():
+    rows = weather(160)
+    chosen = choose_targets(rows, "auto", answered(rows, "4"), PLAIN, nobody)
+    assert {each[0].text for each in chosen[::2]} == {WORKED}
+    assert {each[0].text.partition(" ")[2] for each in chosen[1::2]} == {"had 5."}
+
+
+def test_without_labels_every_solution_is_learned_whole():
+    rows = [Material(row.question, Kind.UNLABELLED, data_solution=row.data_solution) for row in weather(60)]
+    assert origins(rows, answered(rows, "4")) == [["data"]] * 60
+
+
+@pytest.mark.parametrize(("every", "rest"), [(4, []), (160, ["answer"])])
+def test_bare_answers_never_undo_the_working_that_like_rows_teach(every, rest):
+    rows = [row if n % (2 * every) == 0 else Material(row.question, row.kind) for n, row in enumerate(weather(160))]
+    found = origins(rows, answered(rows, "4"))
+    assert (found[0], found[2], found[1]) == (["data"], rest, ["answer"])
+
+
+def test_the_bare_gold_is_the_target_only_where_an_experiment_shows_that_working_does_not_help():
+    rows = [Material(row.question, Kind.UNLABELLED, right_responses=[WORKED]) for row in weather(120)]
+
+    def needs_a_sum(question):
+        return "plus" in question.text
+
+    def ask(questions, settings, label):
+        assert settings.prompt == builtin_template("brief") or not questions
+        return {q.input_id: Reply("4" if needs_a_sum(q) else "5", "stop", 2) for q in questions}
+
+    found = origins(rows, answered(rows, "Let me add the rows up first.", needs_a_sum), ask)
+    assert found == [["student"], ["answer"]] * 60
+
+
+@pytest.mark.parametrize(
+    ("question", "kind", "teacher", "expected"),
+    [
+        (Question("How many?", ("5",)), Kind.REASONING, WORKED, ["teacher", "student"]),
+        (Question("How many?", ("5",)), Kind.SOLVED, WORKED, ["student", "teacher"]),
+        (Question("How many?", ("5",)), Kind.REASONING, "2 + 2 = 4. The answer is 4.", ["student"]),
+        (Question("How many?", ("5",)), Kind.REASONING, "2 + 2 = 5. The answer is 5.", ["student"]),
+        (Question("How many?", ("5",), ("4", "5")), Kind.REASONING, None, []),
+        (Question("Are there 4 or 5?", ("5",)), Kind.REASONING, None, []),
+        (Question("Is it full?", ("yes",)), Kind.REASONING, None, []),
+    ],
+)
+def test_luck_never_outranks_a_solution_and_a_guess_is_no_target(question, kind, teacher, expected):
+    rows = [
+        Material(
+            question, kind, [LUCKY, "I see many rows here. Yes, it is."][question.answers == ("yes",) :][:1], teacher
+        )
+    ]
+    assert origins(rows, answered(rows, LUCKY)) == [expected]
+
+
+def test_a_perception_failures_facts_become_questions_once():
+    facts = [Fact("Oslo?", "2"), Fact("Quito?", "3")]
+    rows = [
+        Material(Question(text, ("5",)), kind, facts=facts)
+        for text, kind in [("Sum?", Kind.REASONING), ("Total?", Kind.PERCEPTION), ("Oslo?", Kind.PERCEPTION)]
+    ]
+    assert look_ups(rows, "\\boxed") == [[], [("Quito?", "3", "\\boxed{3}")], []]
+
+
+def test_a_student_that_fails_is_given_the_gold_as_a_hint_once(serve, tmp_path):
+    def respond(request):
+        if "right answer is" not in request.text:
+            return completion("Let me count the dots. I make it \\boxed{9}.")
+        gold = request.text.partition("right answer is ")[2][0]
+        if gold == "1":
+            return completion("I was told that it is 1. So it is \\boxed{1}.")
+        if gold == "2":
+            return completion("I see 8 dots here. So there are 2. \\boxed{2}")
+        return completion(f"One dot stands apart. 1 + {int(gold) - 1} = {gold}. \\boxed{{{gold}}}")
+
+    server, rows = serve(respond), [row | {"solution": None} for row in digit_rows(tmp_path, 8)]
+    gpro_data.mine("qwen2.5-vl-3b", write_jsonl(tmp_path / "rows.jsonl", rows), rollouts=0, servers=[server.url])
+    built = gpro_data.build_curriculum()
+    assert built.manifest.target_origins == {"hinted student": 4, "none": 4}
+    server.close()
+    assert gpro_data.build_curriculum().manifest == built.manifest
+
+
+def test_a_served_model_that_may_charge_is_not_asked(serve, tmp_path):
+    server = serve(lambda request: completion("Let me count the dots. I make it \\boxed{9}."))
+    gpro_data.mine(
+        "gpt-4o", write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 4)), rollouts=0, servers=[server.url]
+    )
+    manifest = gpro_data.build_curriculum().manifest
+    assert len(server.requests) == 4 and any("could not be asked" in note for note in manifest.notes)
