@@ -45,6 +45,17 @@ Column = Annotated[
     list[str] | None,
     typer.Option(metavar="FIELD=COLUMN", help="Read a field from a column that has another name. Repeatable."),
 ]
+ImageRoot = Annotated[
+    str | None,
+    typer.Option(metavar="FOLDER", help="The folder that image paths start from. Default: the data file's folder."),
+]
+Grader = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RULE",
+        help="How to grade this data: exact, relaxed, anls or FILE.py:FUNCTION. Default: the built-in grader.",
+    ),
+]
 Holdout = Annotated[
     float | None, typer.Option(metavar="SHARE", help="Reserve this share of rows for testing, such as 0.1.")
 ]

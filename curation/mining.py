@@ -108,6 +108,8 @@ def mine(
     data: Paths = (),
     *,
     columns: Mapping[str, str] | None = None,
+    image_root: PathLike | None = None,
+    grader: str | None = None,
     holdout: float | None = None,
     decontaminate: Paths = (),
     limit: int | None = None,
@@ -139,7 +141,15 @@ def mine(
     only_files = data and all(Path(text).suffix.lower() in READERS for text in as_strings(data))
     if not only_files and not (layout.database.exists() and is_known(Store(layout), run)):
         engine.check()  # Before hours go into downloading and reading a corpus.
-    sources = ingest(data, columns=columns, holdout=holdout, decontaminate=decontaminate, workspace=layout.root)
+    sources = ingest(
+        data,
+        columns=columns,
+        image_root=image_root,
+        grader=grader,
+        holdout=holdout,
+        decontaminate=decontaminate,
+        workspace=layout.root,
+    )
     store, selection = Store(layout), _Selection([source.source for source in sources], limit, held_out)
     run = _ask_what_is_missing(store, engine, run, selection, rollouts)
     summary = _checked(summarise_run(store, run.run_id), run)

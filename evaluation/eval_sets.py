@@ -12,16 +12,16 @@ from typing import TypeVar
 from ..core.console import Progress
 from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import content_key
-from ..core.layout import Layout
+from ..core.layout import Layout, PathLike
 from ..core.records import Picture, Question
 from ..data.images.inspection import perceptual_hash
 from ..data.images.pixels import decode_image, pixel_digest
 from ..data.readers.fields import Columns
 from ..data.readers.files import READERS
-from ..data.readers.locations import locate_own_data, open_own_data
+from ..data.readers.locations import locate_image_root, locate_own_data, open_own_data
 from ..data.readers.rows import checked
 from ..store.database import Store
-from ..store.sources import QuestionMaker, known_sources
+from ..store.sources import QuestionMaker, SourceRecord, known_sources
 from .rules import Key, Rule, by_grader
 
 T = TypeVar("T")
@@ -95,12 +95,17 @@ def open_drafts(drafts: Sequence[Draft], limit: int | None, label: str) -> list[
     return items
 
 
-def own_eval_set(location: str, columns: Mapping[str, str], limit: int | None, layout: Layout) -> EvalSet:
+def own_eval_set(
+    location: str, columns: Mapping[str, str], limit: int | None, layout: Layout, *, image_root: PathLike | None = None
+) -> EvalSet:
     """Read as `mine` would read it, but never added to the workspace's rows."""
     if not (found := locate_own_data(location)):
         raise UsageError(f"No data at {location}. Give --data a hub id, or a file of type {', '.join(READERS)}.")
-    remembered = next((record.columns for record in known_sources(layout).values() if record.location == found[1]), {})
-    source, path = open_own_data(*found, Columns({**remembered, **columns})), Path(location).expanduser()
+    known = (record for record in known_sources(layout).values() if record.location == found[1])
+    remembered = next(known, SourceRecord(location, *found))
+    root = remembered.image_root if image_root is None else locate_image_root(image_root)
+    source = open_own_data(*found, Columns({**remembered.columns, **columns}), root)
+    path = Path(location).expanduser()
     drafts, rejected = [], []
     for position, row in map(checked, source.rows()):
         if isinstance(row, RowError):

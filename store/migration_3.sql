@@ -47,3 +47,13 @@ WHERE run_id IN (SELECT run_id FROM grades JOIN sample_index USING (sample_id) G
 
 -- The grader's verdict, where `score` follows a benchmark's own rule.
 ALTER TABLE marks ADD COLUMN grader_score DOUBLE;
+
+-- How each source is read and graded.
+
+-- The folder that its image paths start from. Empty is the data's own folder.
+ALTER TABLE sources ADD COLUMN image_root VARCHAR DEFAULT '';
+ALTER TABLE sources ADD COLUMN relative_image_root VARCHAR;
+-- A rule's name, or FILE.py:FUNCTION with an absolute path. Empty is the built-in grader.
+ALTER TABLE sources ADD COLUMN grader VARCHAR DEFAULT '';
+-- The layouts that were recognised in its rows. Empty is plain columns.
+ALTER TABLE sources ADD COLUMN layout VARCHAR DEFAULT '';

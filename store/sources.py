@@ -21,6 +21,8 @@ class SourceRecord:
     """`location` is an absolute path, or a hub id. An empty `fingerprint` means not yet read.
 
     `moved_from` is where it was last read, if it has since moved or been copied together with the workspace.
+    `image_root` is an absolute path. `grader` is a rule's name, or FILE.py:FUNCTION with an absolute path. `layout`
+    names what was recognised in the rows. Each of these three is empty in the usual case.
     """
 
     source: str
@@ -33,6 +35,9 @@ class SourceRecord:
     fingerprint: str = ""
     leak_fingerprint: str = ""
     moved_from: str | None = None
+    image_root: str = ""
+    grader: str = ""
+    layout: str = ""
 
     @property
     def benchmarks_unchecked(self) -> list[str]:
@@ -41,6 +46,8 @@ class SourceRecord:
     @property
     def folder(self) -> Path:
         """What the source's image paths are relative to."""
+        if self.image_root:
+            return Path(self.image_root)
         return Path(self.location).parent if self.kind == "file" else Path(self.location)
 
 
@@ -48,10 +55,7 @@ def read_sources(store: Store) -> dict[str, SourceRecord]:
     """By name, oldest first. Data that was moved or copied together with the workspace is found beside it."""
     records = {}
     for row in store.rows("FROM sources ORDER BY added_at, source"):
-        location = row["location"]
-        if row["relative_location"]:
-            moved = os.path.normpath(store.layout.root / row["relative_location"])
-            location = moved if Path(moved).exists() else location
+        location = _present_place(row["location"], row["relative_location"], store.layout.root)
         records[row["source"]] = SourceRecord(
             row["source"],
             row["kind"],
@@ -63,8 +67,24 @@ def read_sources(store: Store) -> dict[str, SourceRecord]:
             row["fingerprint"],
             row["leak_fingerprint"],
             None if location == row["location"] else row["location"],
+            _present_place(row["image_root"], row["relative_image_root"], store.layout.root),
+            row["grader"],
+            row["layout"],
         )
     return records
+
+
+def _present_place(absolute: str, relative: str | None, workspace: Path) -> str:
+    if relative and Path(moved := os.path.normpath(workspace / relative)).exists():
+        return moved
+    return absolute
+
+
+def _from_workspace(place: str, workspace: Path) -> str | None:
+    if Path(place).is_absolute():
+        with suppress(ValueError):  # On another Windows drive.
+            return os.path.relpath(place, workspace)
+    return None
 
 
 def known_sources(layout: Layout) -> dict[str, SourceRecord]:
@@ -73,11 +93,11 @@ def known_sources(layout: Layout) -> dict[str, SourceRecord]:
 
 
 def save_source(database: DuckDBPyConnection, record: SourceRecord, workspace: Path) -> None:
-    relative = None
-    if Path(record.location).is_absolute():
-        with suppress(ValueError):  # On another Windows drive.
-            relative = os.path.relpath(record.location, workspace)
-    values = vars(record) | {"columns": json.dumps(dict(record.columns)), "relative_location": relative}
+    values = vars(record) | {
+        "columns": json.dumps(dict(record.columns)),
+        "relative_location": _from_workspace(record.location, workspace),
+        "relative_image_root": _from_workspace(record.image_root, workspace),
+    }
     del values["moved_from"]
     database.execute(
         f"INSERT OR REPLACE INTO sources ({', '.join(values)}) VALUES ({', '.join('$' + name for name in values)})",

@@ -8,7 +8,10 @@ from .database import Store, fetch_rows
 
 @dataclass(frozen=True)
 class SourceSummary:
-    """read = kept + the sum of rejected. The counts after those are parts of `kept`."""
+    """read = kept + the sum of rejected. The counts after those are parts of `kept`.
+
+    `layout` names the layouts that were recognised, and is empty for plain columns. `grader` is empty if built in.
+    """
 
     source: str
     read: int
@@ -18,6 +21,8 @@ class SourceSummary:
     text_only: int
     probeable: int
     conflicting: int
+    layout: str = ""
+    grader: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,8 @@ class RunSummary:
 _SOURCES = """
 SELECT
     source, coalesce(usable, 0) AS usable, coalesce(kept, 0) AS kept, coalesce(held_out, 0) AS held_out,
-    coalesce(text_only, 0) AS text_only, coalesce(probeable, 0) AS probeable, coalesce(conflicting, 0) AS conflicting
+    coalesce(text_only, 0) AS text_only, coalesce(probeable, 0) AS probeable, coalesce(conflicting, 0) AS conflicting,
+    layout, grader
 FROM sources
 LEFT JOIN (SELECT source, count(*) AS usable FROM source_rows GROUP BY ALL) USING (source)
 LEFT JOIN (

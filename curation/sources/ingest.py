@@ -13,6 +13,7 @@ from ...core.layout import Layout, PathLike, Paths, as_strings
 from ...core.locks import claim
 from ...data.images.inspection import PACK_FILE
 from ...data.readers.fields import Columns
+from ...data.readers.locations import locate_image_root
 from ...data.readers.published import PUBLICATIONS
 from ...data.readers.source import file_stamp
 from ...evaluation.benchmarks import Benchmark
@@ -42,6 +43,8 @@ def ingest(
     data: Paths = (),
     *,
     columns: Mapping[str, str] | None = None,
+    image_root: PathLike | None = None,
+    grader: str | None = None,
     holdout: float | None = None,
     decontaminate: Paths = (),
     workspace: PathLike | None = None,
@@ -49,9 +52,12 @@ def ingest(
     """Read each source that is new or has changed. The other arguments are remembered for each source.
 
     Without `data`, the sources are the workspace's own or, if it has none, the three published ones.
+    An empty `image_root` or `grader` goes back to the default.
     """
     layout = Layout.at(workspace)
     Columns(columns or {})
+    root = None if image_root is None else locate_image_root(image_root)
+    grader = grader and _with_absolute_path(grader)
     if holdout is not None and not 0 <= holdout <= 1:
         raise UsageError("--holdout is a share between 0 and 1, such as 0.1.")
 
@@ -64,6 +70,8 @@ def ingest(
         replace(
             relocated(record, layout),
             columns=record.columns if record.kind in PUBLICATIONS else {**record.columns, **(columns or {})},
+            image_root=record.image_root if root is None or record.kind in PUBLICATIONS else root,
+            grader=record.grader if grader is None else grader,
             holdout=record.holdout if holdout is None else holdout,
             benchmarks=benchmarks_for(record, as_strings(decontaminate)),
         )
@@ -86,6 +94,11 @@ def ingest(
             )
     names = {record.source for record in records}
     return [summary for summary in summarise_sources(store) if summary.source in names]
+
+
+def _with_absolute_path(grader: str) -> str:
+    file, colon, function = grader.rpartition(":")
+    return f"{Path(file).expanduser().resolve()}:{function}" if colon else grader
 
 
 def remove_source(name: str, *, workspace: PathLike | None = None) -> list[SourceSummary]:
@@ -145,7 +158,11 @@ def _refresh(
     store: Store, record: SourceRecord, stored: SourceRecord | None, cache: BenchmarkCache, retry_benchmarks: bool
 ) -> SourceRecord:
     source = open_source(record)
-    fingerprint = content_key(READER_VERSION, grader_version(), dict(record.columns), record.kind, source.label)
+    # With an image root, the data is watched by its absolute path, which would not show that other data took its place.
+    places = (record.location, record.image_root) if record.image_root else source.label
+    fingerprint = content_key(
+        READER_VERSION, grader_version(), bool(record.grader), dict(record.columns), record.kind, places
+    )
     record = replace(record, fingerprint=fingerprint)
     alarm = store.layout.image_alarm(record.source)
     watched = store.snapshot("SELECT path, stamp FROM watched_files WHERE source = ?", [record.source])

@@ -109,4 +109,4 @@ def open_source(record: SourceRecord) -> Source:
         )
     if record.kind in PUBLICATIONS:
         return PublishedSource(record.kind, path)
-    return open_own_data(record.kind, record.location, Columns(record.columns))
+    return open_own_data(record.kind, record.location, Columns(record.columns), record.image_root)

@@ -61,25 +61,27 @@ class HubDataset(Source):
         *,
         every_split: bool = False,
         part: tuple[str | None, str | None] | None = None,
+        image_root: Path | None = None,
     ) -> None:
         self._name, self._config, self._split = split_reference(reference) if part is None else (reference, *part)
         self._is_local = Path(self._name).is_dir()
-        super().__init__(Path(self._name), f"{self._config} {self._split}" if self._is_local else reference)
-        self._columns, self._every_split = columns, every_split
+        label = f"{self._config} {self._split}" if self._is_local else reference
+        super().__init__(image_root or Path(self._name), label)
+        self._columns, self._every_split, self._has_image_root = columns, every_split, image_root is not None
 
     def rows(self) -> Iterator[Positioned]:
         if self._is_local:
-            for path in self.folder.rglob("*"):
-                self.watch(path.relative_to(self.folder).as_posix())
+            for path in Path(self._name).rglob("*"):
+                self.watch_data(path)
         return rows_of(enumerate((record for _, record in self.records()), 1), self._columns, self._name)
 
     def locate(self, name: str) -> ByteRange:
         """A repository of loose images is loaded with absolute paths: into itself, or into the hub's cache."""
-        if self._is_local:
+        if self._is_local or self._has_image_root:
             name = name.removeprefix(f"{self.folder.as_posix()}/")
             confine(name)
         elif not Path(os.path.normpath(name)).is_relative_to(constants.HF_HUB_CACHE):
-            raise RowError("missing image", f"{name} is a path; name a column of images with --column image=")
+            raise RowError("missing image", f"{name} is a path; give --image-root, or --column image= for another column")
         return super().locate(name)
 
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ...core.errors import UsageError
+from ...core.layout import PathLike
 from .fields import Columns
 from .files import READERS
 from .hub import HubDataset, split_reference
@@ -30,5 +31,15 @@ def locate_own_data(text: str) -> tuple[str, str] | None:
     return ("dataset", text) if is_hub_reference(text) else None
 
 
-def open_own_data(kind: str, location: str, columns: Columns) -> Source:
-    return HubDataset(location, columns) if kind == "dataset" else OwnFile(Path(location), columns)
+def locate_image_root(folder: PathLike) -> str:
+    """Its absolute path. Empty text stays empty, and means the data's own folder."""
+    return str(Path(folder).expanduser().resolve()) if folder else ""
+
+
+def open_own_data(kind: str, location: str, columns: Columns, image_root: str = "") -> Source:
+    root = Path(image_root) if image_root else None
+    if root and not root.is_dir():
+        raise UsageError(f"No folder at {root}. Give --image-root the folder that the image paths start from.")
+    if kind == "dataset":
+        return HubDataset(location, columns, image_root=root)
+    return OwnFile(Path(location), columns, root)

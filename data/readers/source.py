@@ -50,12 +50,16 @@ class Source(ABC):
             self.watched[path] = file_stamp(self.folder / path)
         return self.watched[path]
 
+    def watch_data(self, path: Path) -> None:
+        """Watch a file of rows, which need not lie in the images' folder."""
+        self.watch((path.relative_to(self.folder) if path.is_relative_to(self.folder) else path).as_posix())
+
 
 class OwnFile(Source):
-    def __init__(self, path: Path, columns: Columns) -> None:
-        super().__init__(path.parent, path.name)
+    def __init__(self, path: Path, columns: Columns, image_root: Path | None = None) -> None:
+        super().__init__(image_root or path.parent, path.name)
         self._path, self._columns = path, columns
 
     def rows(self) -> Iterator[Positioned]:
-        self.watch(self._path.name)
+        self.watch_data(self._path)
         return read_own_file(self._path, self._columns)
