@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from ..core.layout import Layout
 from ..core.settings import AskSettings, StrictModel, read_description
 from ..core.statistics import Difference
 
@@ -84,6 +85,16 @@ class CheckpointDescription(StrictModel):
 
 def read_checkpoint_description(folder: Path) -> CheckpointDescription:
     return read_description(folder / DESCRIPTION_FILE, CheckpointDescription, FORMAT_VERSION)
+
+
+def checkpoint_history(layout: Layout) -> list[tuple[Path, CheckpointDescription]]:
+    """The latest checkpoint, after those that it was trained from, as far as they are still beside it."""
+    history: dict[Path, CheckpointDescription] = {}
+    folder = layout.checkpoints.latest()
+    while folder and folder not in history and (folder / DESCRIPTION_FILE).is_file():
+        history[folder] = read_checkpoint_description(folder)
+        folder = folder.parent / parent if (parent := history[folder].parent) else None
+    return list(history.items())[::-1]
 
 
 def public_name(location: str) -> str:
