@@ -94,13 +94,51 @@ def sample_id_of(input_id: str, answers: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
+class Grader:
+    """The built-in grader, a named rule, or a function of the user's, whose `name` is like `rules.py:is_right`.
+
+    Only `key` may be written to a curriculum. A function that is known by its key alone has no `file`, and cannot run.
+    """
+
+    name: str = ""
+    digest: str = ""  # Of `source`.
+    file: str = field(default="", compare=False)
+    source: str = field(default="", compare=False, repr=False)
+
+    @classmethod
+    def of_key(cls, key: str) -> "Grader":
+        return cls(*key.rsplit("@", 1))
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}@{self.digest}" if self.is_function else self.name
+
+    @property
+    def is_function(self) -> bool:
+        return bool(self.digest)
+
+    @property
+    def function(self) -> str:
+        return self.name.rpartition(":")[2]
+
+    @property
+    def option(self) -> str:
+        """As `--grader` takes it."""
+        return f"{self.file}:{self.function}" if self.is_function else self.name
+
+
+BUILT_IN = Grader()
+
+
+@dataclass(frozen=True)
 class Question:
-    """What a model is shown, and the answers that count as right (the gold first)."""
+    """What a model is shown, the answers that count as right (the gold first), and what compares a response to them."""
 
     text: str
     answers: tuple[str, ...]
     choices: tuple[str, ...] = ()
     pictures: tuple[Picture, ...] = ()
+    grader: Grader = BUILT_IN
 
     @cached_property
     def input_id(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .golds import readers_for
 from .markup import plain, tidy
+from .named_rules import NAMED_RULES, Comparison, RuleReader
 from .prose import read_prose
 from .questions import Question, read_question
 from .result import Grade, Outcome, Reader, Reading
@@ -25,15 +26,18 @@ def grade(
     choices: Sequence[str] | None = None,
     question: str = "",
     truncated: bool = False,
+    rule: str = "",
 ) -> Grade:
     """Grade a response against one gold answer, or against several accepted ones.
 
     With `choices`, or options written into `question`, gold and response may each give the letter or the
     option's text. The question also supplies the precision, and tells numbers that repeat it from the answer.
     `truncated` says that the response hit the token cap: then only a stated, complete answer counts.
+    `rule` is exact, relaxed or anls. It replaces the built-in comparison, unless the question has options.
     """
+    compare, golds = NAMED_RULES[rule] if rule else None, [answer] if isinstance(answer, str) else answer
     try:
-        return _grade(response, [answer] if isinstance(answer, str) else answer, choices, question, truncated)
+        return _grade(response, golds, choices or (), read_question(question), truncated, compare)
     except Exception:
         # Sampling is seeded, so a rerun would meet the same text and stop a days-long job at the same row.
         # Responses are kept, and a mended grader regrades them.
@@ -41,12 +45,25 @@ def grade(
         return Grade(Outcome.UNGRADED)
 
 
-def _grade(response: str, golds: Sequence[str], choices: Sequence[str] | None, question: str, truncated: bool) -> Grade:
-    asked = read_question(question)
+def _grade(
+    response: str,
+    golds: Sequence[str],
+    choices: Sequence[str],
+    asked: Question,
+    truncated: bool,
+    compare: Comparison | None,
+) -> Grade:
     text = _visible_part(response)
     result = Grade(Outcome.NO_ANSWER)
     for gold in golds:
-        for reader in readers_for(gold, choices or (), asked):
+        readers = readers_for(gold, choices, asked)
+        if compare and not choices and not asked.options:
+            whole, gold = plain(text[:MAX_PASSAGE]), plain(tidy(gold[:MAX_PASSAGE]))
+            # A bare answer such as "J. R. Smith" must not be split into sentences.
+            if whole and len(text) <= MAX_PASSAGE and not truncated and compare(whole, gold):
+                return Grade(Outcome.CORRECT, whole)
+            readers = [RuleReader(compare, gold, readers)]
+        for reader in readers:
             reading = _read(text, reader, asked, truncated)
             if reading and reading.correct:
                 return Grade(Outcome.CORRECT, reading.text)

@@ -6,7 +6,8 @@ from typing import Protocol
 
 from ..core.hashing import derive_seed
 from ..core.records import Question, Reply
-from ..grading import Grade, Outcome, grade, grader_version
+from ..data.graders import grade_response, grades_key
+from ..grading import Grade, Outcome
 from ..store.runs import Run
 from ..store.spool import Row
 
@@ -47,14 +48,7 @@ class Attempt(Answer):
 
     @classmethod
     def graded(cls, question: Question, rollout: int, reply: Reply) -> "Attempt":
-        verdict = grade(
-            reply.text,
-            question.answers,
-            choices=question.choices,
-            question=question.text,
-            truncated=reply.truncated,
-        )
-        return cls(question, rollout, reply, verdict)
+        return cls(question, rollout, reply, grade_response(question, reply.text, truncated=reply.truncated))
 
     @property
     def cut_off(self) -> bool:
@@ -73,7 +67,7 @@ class Attempt(Answer):
             "outcome": self.grade.outcome,
             "extracted": self.grade.extracted,
             "cut_off": self.cut_off,
-            "grader": grader_version(),
+            "grader": grades_key(self.question.grader),
         }
 
 

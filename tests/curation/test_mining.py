@@ -117,7 +117,7 @@ def test_a_changed_grader_regrades_stored_responses(mined, query, monkeypatch):
 
     for module in ("inference.runner", "inference.tasks"):
         monkeypatch.setattr(f"gpro_data.{module}.grader_version", lambda: "lenient")
-    monkeypatch.setattr("gpro_data.inference.tasks.grade", lambda *_, **__: Grade(Outcome.CORRECT, None))
+    monkeypatch.setattr("gpro_data.data.graders.grade", lambda *_, **__: Grade(Outcome.CORRECT, None))
     gpro_data.ingest()
     assert query("SELECT count(*) FROM failures") == [(0,)]
 
