@@ -1,7 +1,8 @@
 """The commands that use a trained model. Each imports its stage only when it runs."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,6 +20,9 @@ from .options import (
     parse_columns,
     parse_count,
 )
+
+if TYPE_CHECKING:
+    from ..training.export import ExportResult
 
 app = typer.Typer()
 Checkpoint = Annotated[str, typer.Option(help="A checkpoint, `latest`, an alias, a hub id or a folder.")]
@@ -128,3 +132,50 @@ def serve(
     from ..serving.server import serve
 
     serve(model, host=host, port=port, slow_paths=slow_paths, workspace=workspace)
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Option(help="A checkpoint's folder or hub id, or `latest`.")] = "latest",
+    format: Annotated[
+        Literal["merged", "peft"], typer.Option(help="A whole model, or a LoRA adapter for its base.")
+    ] = "merged",
+    out: Annotated[
+        Path | None, typer.Option(help="A new or empty folder. Default: under exports in the workspace.")
+    ] = None,
+    as_json: AsJson = False,
+    workspace: Workspace = None,
+) -> None:
+    """Write a checkpoint as a standard model that runs without gpro-data."""
+    from ..training.export import export
+    from . import terminal
+
+    result = export(model, format=format, out=out, workspace=workspace)
+    (terminal.print_json if as_json else _show_export)(result)
+
+
+def _show_export(result: "ExportResult") -> None:
+    checked, own = result.checked, sum(not answer.generated for answer in result.checked)
+    print(f"Exported {result.checkpoint.name} to {result.folder}")
+    print(
+        f"Stock transformers loads the checkpoint's weights from it, and gives the same answer to "
+        f"{sum(answer.same for answer in checked)} of {len(checked)} questions. They are {own} from the validation "
+        f"rows and {len(checked) - own} about generated charts."
+    )
+    if not all(answer.same for answer in checked):
+        print("The others differ because the two programs round differently.")
+    if not own:
+        print("No usable validation row of its curriculum was found in the workspace.")
+    if result.drops_slow_paths:
+        print("The export has no slow paths, because other programs have no GPR layers.")
+    whole = result.whole_score if result.drops_slow_paths else None
+    for name, score in (("The export", result.score), ("With its slow paths, the checkpoint", whole)):
+        if score:
+            rows = f"{result.validation_rows:,} validation rows"
+            print(
+                f"{name} scored {score.accuracy:.1%} on {rows} in training, with {score.length:.1f} tokens an answer."
+            )
+    if result.score is None:
+        command = f"gpro-data evaluate --no-slow-paths --model {shlex.quote(str(result.checkpoint))}"
+        print(f"Training did not score the model in this form. To measure it, run: {command}")
+    print("Its README.md has the prompt to use, and code that runs it.")

@@ -1,0 +1,215 @@
+import json
+import re
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+from released.make import ARCHIVE
+from safetensors.torch import load_file
+
+from gpro_data.core.errors import GproError
+from gpro_data.core.layout import Layout
+from gpro_data.data.images.pixels import prepare_image
+from gpro_data.models.backbone.lora import tuned_weights, with_lora
+from gpro_data.models.backbone.model import load_backbone
+from gpro_data.models.catalog import resolve_model
+from gpro_data.models.checkpoint import DECODER_FILE, CheckpointDescription, StageScore, TrainOutcome
+from gpro_data.models.weights import save_weights
+from gpro_data.training import export_check, export_files
+from gpro_data.training.export import export
+from support.datasets import picture
+from support.tiny_models import byte_tokenizer, tiny_qwen, tiny_qwen3
+from support.training import colour_questions, train, write_rows
+
+pytestmark = pytest.mark.usefixtures("float32")
+
+SMOL_TEMPLATE = (
+    "<|im_start|>{% for message in messages %}User:{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>\n{% endfor %}Assistant:"
+)
+
+
+def tiny_smolvlm():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", "<fake_token_around_image>", "<global-img>"]})
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 256}, max_image_size={"longest_edge": 64})
+    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=SMOL_TEMPLATE)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"initializer_range": 0.2}
+    config = hf.Idefics3Config(
+        text_config=sizes | {"model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 1},
+        vision_config=sizes | {"image_size": 64, "patch_size": 16},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    torch.manual_seed(0)
+    return hf.Idefics3ForConditionalGeneration(config), processor
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    """As they are published: in bfloat16, in several files, and with settings that sample."""
+    folders = {}
+    for name, make in {"smolvlm": tiny_smolvlm, "qwen2.5": tiny_qwen, "qwen3": tiny_qwen3}.items():
+        folders[name] = folder = tmp_path_factory.mktemp("base")
+        model, processor = make()
+        model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+        model.bfloat16().save_pretrained(folder, max_shard_size="200KB")
+        processor.save_pretrained(folder)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"_name_or_path": str(folder)}))
+        (folder / "README.md").write_text("---\nlicense: other\nlicense_name: research-only\n---\n")
+    return folders
+
+
+def write_checkpoint(base, tune="lora", vision=False, spread=0.05, outcome=None):
+    """Random changes to every trained weight, so that one which is lost or misplaced shows."""
+    spec, folder = resolve_model(base, Layout.at(None)), Path("checkpoint")
+    backbone = load_backbone(spec)
+    weights = tuned_weights(with_lora(backbone, 4, vision=vision) if tune == "lora" else backbone, tune)
+    torch.manual_seed(0)
+    folder.mkdir()
+    save_weights(folder / DECODER_FILE, {name: w + spread * torch.randn_like(w) for name, w in weights.items()})
+    description = CheckpointDescription(
+        base_model=str(base),
+        base_identity=spec.identity,
+        shape=None,
+        tune=tune,
+        lora_rank=4 if tune == "lora" else None,
+        lora_vision=vision,
+        sample_routes=False,
+        ask=spec.asked("think", 6, None if spec.ask.image_fit.square else 20_000),
+        curriculum_id="gone",
+        train_config={},
+        outcome=outcome or TrainOutcome(),
+    )
+    (folder / "gpro.json").write_text(description.model_dump_json())
+    return folder
+
+
+def run_card(folder, base, monkeypatch):
+    code = "".join(re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL))
+    assert "gpro" not in code and "assert answer(" in code
+    with monkeypatch.context() as patch:
+        patch.chdir(folder)
+        exec(code.replace("FOLDER_OF_THE_BASE_MODEL", str(base)), names := {})
+    assert len(names["check"]["rows"]) == 2
+    return names
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2.5", "qwen3"])
+@pytest.mark.parametrize(("tune", "format"), [("lora", "merged"), ("lora", "peft"), ("full", "merged")])
+def test_the_cards_code_answers_as_the_checkpoint_does(bases, family, tune, format, monkeypatch, tmp_path):
+    checkpoint = write_checkpoint(bases[family], tune, vision=tune == "lora")
+    result = export(checkpoint, format=format, out="out")
+    card = run_card(result.folder, bases[family], monkeypatch)
+    assert [row["answer"] for row in card["check"]["rows"]] == [each.answer for each in result.checked]
+    assert any(each.same for each in result.checked)
+    assert "licence is research-only" in (result.folder / "README.md").read_text()
+    for file in filter(Path.is_file, result.folder.rglob("*")):
+        assert str(tmp_path.parent).encode() not in file.read_bytes(), file
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2.5", "qwen3"])
+def test_the_processor_gives_the_pixels_of_training_for_any_shape(bases, family, tmp_path):
+    fit = (
+        resolve_model(bases[family], Layout.at(None))
+        .asked(max_pixels=None if family == "smolvlm" else 40_000)
+        .image_fit
+    )
+    export_files.write_processor(bases[family], fit, tmp_path)
+    exported, stock = (hf.AutoProcessor.from_pretrained(each).image_processor for each in (tmp_path, bases[family]))
+    rng = np.random.default_rng(0)
+    for shape in [(64, 64), (9, 14), (31, 900), (700, 45), *rng.integers(20, 600, (12, 2))]:
+        image = Image.fromarray(rng.integers(64, 192, (*shape, 3), dtype=np.uint8))
+        as_it_is = {"do_resize": False} | ({"do_image_splitting": False} if fit.square else {})
+        trained_on = stock([prepare_image(picture(image), fit)], return_tensors="pt", **as_it_is)["pixel_values"]
+        two_levels = 2.01 / 255 / min(stock.image_std)  # Pillow and torchvision round differently.
+        found = exported([image], return_tensors="pt")["pixel_values"]
+        torch.testing.assert_close(found, trained_on, rtol=0, atol=two_levels)
+
+
+@pytest.mark.parametrize("format", ["merged", "peft"])
+def test_bfloat16_rounding_passes_the_check(bases, format, monkeypatch):
+    monkeypatch.setenv("GPRO_DTYPE", "bfloat16")
+    result = export(write_checkpoint(bases["qwen2.5"]), format=format)
+    assert run_card(result.folder, bases["qwen2.5"], monkeypatch)["model"].dtype == torch.bfloat16
+
+
+def test_a_wrong_merge_fails_although_it_is_too_small_to_change_an_answer(bases, monkeypatch):
+    monkeypatch.setenv("GPRO_DTYPE", "bfloat16")
+    checkpoint = write_checkpoint(bases["smolvlm"], spread=0.002)
+    monkeypatch.setattr(export_files, "merged_weight", lambda weight, down, up: weight + up @ down)
+    with pytest.raises(GproError, match=r"weight .* is not the checkpoint's"):
+        export(checkpoint, out="shared/out")
+    assert list(Path("shared").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("part", "broken", "message"),
+    [("_image_settings", {}, "writes a prompt differently"), ("generation_config", {"max_new_tokens": 2}, "answers")],
+)
+def test_wrong_settings_fail_the_check(bases, monkeypatch, part, broken, message):
+    monkeypatch.setattr(export_files, part, lambda *_: broken)
+    with pytest.raises(GproError, match=message):
+        export(write_checkpoint(bases["smolvlm"]), out="out")
+    assert not Path("out").exists()
+
+
+def test_a_trained_checkpoint_is_checked_on_validation_rows_that_stay_private(bases, cli, monkeypatch):
+    monkeypatch.setattr(export_check, "VALIDATION_ROWS", 2)
+    rows = write_rows(Path("gpro-run/curricula/rows"), bases["qwen2.5"], colour_questions(4, 0), colour_questions(3, 1))
+    trained = train(rows, tune="lora", warm_start={"epochs": 1}, ppo={"steps": 0})
+    result = cli("export", "--json").json
+    assert [each["generated"] for each in result["checked"]] == [False, False, True, True]
+    (off,) = (stage for stage in trained.outcome.stages if stage.name.endswith("slow paths off"))
+    assert result["score"] == {"accuracy": off.accuracy, "length": off.length}
+    written = [file for file in Path(result["folder"]).rglob("*") if file.is_file()]
+    assert not any(b"this colour" in file.read_bytes() for file in written)
+    assert sorted(file.name for file in written if file.suffix == ".png") == ["chart-1.png", "chart-2.png"]
+
+    # As if the slow paths had won.
+    description = json.loads((trained.checkpoint / "gpro.json").read_text())
+    stages = [
+        StageScore(name=stage.name, accuracy=accuracy, length=3, kept=accuracy == 0.75).model_dump()
+        for stage, accuracy in zip(trained.outcome.stages, (0.25, 0.5, 0.75), strict=True)
+    ]
+    outcome = {"stages": stages, "validation": {"rows": 4, "accuracy": 0.75, "length": 3}}
+    (trained.checkpoint / "gpro.json").write_text(json.dumps(description | {"slow_paths": True, "outcome": outcome}))
+    said = cli("export", "--out", "second").out
+    assert "The export scored 50.0%" in said and "the checkpoint scored 75.0%" in said
+    card = Path("second/README.md").read_text()
+    assert "| The base model | 25.0% | 3.0 |\n| This export | 50.0% | 3.0 |\n| The whole checkpoint" in card
+
+
+def test_released_checkpoints_are_exported_or_refused(tmp_path):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    checkpoints = json.loads(Path("expected.json").read_text(encoding="utf-8"))["checkpoints"]
+    result = export(checkpoints["lora"], base="student")
+    assert all(each.same for each in result.checked) and not result.checked[0].generated
+    assert result.drops_slow_paths and result.score is None
+    before, after = (load_file(folder / "model.safetensors") for folder in (Path("student"), result.folder))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if re.search(r"layers\.\d+\..*_proj\.weight", name)}
+    with pytest.raises(GproError, match=r"only GPR weights.*gpro-data train --tune lora .*--curriculum"):
+        export(checkpoints["gpr"], base="student")
+
+
+def test_nothing_is_overwritten_and_bad_requests_are_explained(bases, cli):
+    checkpoint = write_checkpoint(bases["smolvlm"], "full")
+    kept = shutil.copytree(checkpoint, Path("mine"))
+    for arguments, message in [
+        (["--out", kept], "nothing is overwritten"),
+        (["--out", kept / "gpro.json"], "nothing is overwritten"),
+        (["--format", "peft"], "has no adapter"),
+        (["--model", bases["smolvlm"]], "is not a checkpoint"),
+    ]:
+        outcome = cli("export", "--model", checkpoint, *arguments)
+        assert outcome.code == 2 and message in outcome.err
+    assert {f.name: f.read_bytes() for f in kept.iterdir()} == {f.name: f.read_bytes() for f in checkpoint.iterdir()}
