@@ -21,6 +21,7 @@ from ..store.reuse import reuse_greedy_answers
 from ..store.runs import Purpose, Run, answered_runs, is_known, save_run
 from ..store.sources import QuestionMaker
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
+from .cut_offs import cut_off_advice
 from .sources.ingest import ingest
 
 log = logging.getLogger(__name__)
@@ -152,7 +153,7 @@ def mine(
     )
     store, selection = Store(layout), _Selection([source.source for source in sources], limit, held_out)
     run = _ask_what_is_missing(store, engine, run, selection, rollouts)
-    summary = _checked(summarise_run(store, run.run_id), run)
+    summary = _checked_summary(store, run)
     if note := temperature_note(store, run):
         log.warning("%s", note)
     if earlier and earlier[0].run_id != run.run_id:
@@ -209,16 +210,12 @@ def _tasks(pending: Snapshot, make_question: QuestionMaker, rollouts: int) -> It
         )
 
 
-def _checked(summary: RunSummary, run: Run) -> RunSummary:
+def _checked_summary(store: Store, run: Run) -> RunSummary:
+    summary = summarise_run(store, run.run_id)
     if not summary.answered:
         raise GproError(
             f"No row could be asked ({', '.join(summary.skipped)}). See why with `gpro-data sql 'FROM skipped'`."
         )
     if summary.cut_off > 0.1 * summary.answered:
-        log.warning(
-            "%d of %d responses hit the cap of %d tokens before answering. Raise --max-new-tokens.",
-            summary.cut_off,
-            summary.answered,
-            run.ask.max_new_tokens,
-        )
+        log.warning("%s", cut_off_advice(store, run, summary))
     return summary

@@ -3,6 +3,8 @@
 import re
 from string import ascii_uppercase
 
+from ..core.errors import RowError
+
 _HEADING = r"(?:Choices|Options|选项)\s*[:：]"
 _LABELS = (r"[(（]([A-Z])[)）][.:]?", r"([A-Z])[.．、]", r"([A-Z])[)）]", r"([A-Z])[:：]")
 # One option per line is the surest sign. Failing that, options may run on after spaces or a bracket.
@@ -11,6 +13,8 @@ _STYLES = [
     for before in (r"^[ \t]*", r"(?:^|(?<=[\s;；:：?？)）]))")
     for label in _LABELS
 ]
+# A colon needs a space after it, or the ratios A:B and B:C would lose their first halves.
+_OWN_LABEL = re.compile(r"[(（]?([A-Za-z])(?:[)）][.:]?|[.．、：]|: )\s*+(?=.)")
 _ENDS_IN_HEADING = re.compile(rf"(?:^|(?<=[\s?？.。)）])){_HEADING}\s*\Z")
 
 
@@ -57,3 +61,31 @@ def _extends_a_list_of_lines(run: list[re.Match[str]], by_line: list[list[re.Mat
 def stem_of(text: str) -> str:
     """The question without any lettered options."""
     return split_options(text, "A")[0]
+
+
+def without_labels(options: tuple[str, ...]) -> tuple[str, ...]:
+    """The options without their own letters, if every one starts with its letter."""
+    texts = []
+    for letter, option in zip(ascii_uppercase, options, strict=False):
+        if not (label := _OWN_LABEL.match(option)) or label[1].upper() != letter:
+            return options
+        texts.append(option[label.end() :])
+    return tuple(texts) if len(texts) == len(options) else options
+
+
+def without_listed_options(question: str, options: tuple[str, ...]) -> str:
+    """The question without its own lettered list of these same options."""
+    if not options or _loosely(options[-1]) not in _loosely(question):
+        return question
+    stem, listed = split_options(question, "A")
+    if not stem or len(listed) != len(options):
+        return question
+    last, _, after = (listed[-1], "", "") if "\n" in options[-1] else listed[-1].partition("\n")
+    theirs, ours = list(map(_loosely, (*listed[:-1], last))), list(map(_loosely, options))
+    if theirs != ours and sorted(theirs) == sorted(ours):
+        raise RowError("unreadable choices", "the question lists the same options in another order")
+    return f"{stem}\n{after.strip()}".strip() if theirs == ours else question
+
+
+def _loosely(text: str) -> str:
+    return " ".join(text.split()).rstrip(".,;，；。").casefold()

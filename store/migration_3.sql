@@ -57,3 +57,6 @@ ALTER TABLE sources ADD COLUMN relative_image_root VARCHAR;
 ALTER TABLE sources ADD COLUMN grader VARCHAR DEFAULT '';
 -- The layouts that were recognised in its rows. Empty is plain columns.
 ALTER TABLE sources ADD COLUMN layout VARCHAR DEFAULT '';
+
+-- Some deep and transparent images are now decoded in another way, so the next ingest looks at each file's header.
+UPDATE image_files SET stamp = 'format 2';

@@ -65,7 +65,7 @@ def benchmark_items(benchmark: Benchmark) -> list[BenchmarkItem]:
 
 
 def _source(benchmark: Benchmark) -> Source:
-    unused = dict.fromkeys(("answer", "choices", "facts"), "")
+    unused = dict.fromkeys(("answer", "choices", "hint", "facts"), "")
     if benchmark.path is not None and benchmark.path.is_file():
         return OwnFile(benchmark.path, Columns(unused | ({"image": "imagename"} if benchmark.name == "mmvet" else {})))
     return HubDataset(str(benchmark.path or BENCHMARKS[benchmark.name].hub), Columns(unused), every_split=True)

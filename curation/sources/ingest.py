@@ -31,7 +31,7 @@ from .staging import load_staged, stage_source
 log = logging.getLogger(__name__)
 
 # Raise this when a reader's output changes, so that sources are read again.
-READER_VERSION = 2
+READER_VERSION = 3
 
 _BEYOND_THE_PACK = """
 SELECT DISTINCT source FROM image_files SEMI JOIN sources USING (source)
@@ -182,7 +182,8 @@ def _refresh(
     staging.mkdir(exist_ok=True)
     try:
         if reread:
-            stage_source(store, record.source, source, staging)
+            layout = stage_source(store, record.source, source, staging, own_grader=bool(record.grader))
+            record = replace(record, layout=layout)
         del source  # An archive's index is large.
         copies = find_copies(store, _folders(store) | {record.source: record.folder})
         with store.open() as database:

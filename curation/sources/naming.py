@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path
 
@@ -90,7 +91,7 @@ def _shares_rows(record: SourceRecord, layout: Layout) -> bool:
     rows: list[tuple[str, tuple[int, ...]]] = []
     with suppress(GproError):  # It lacks the source's columns, for example.
         source = open_source(record)
-        for _, row in islice(map(checked, source.rows()), _ROWS_COMPARED):
+        for _, row in map(partial(checked, own_grader=bool(record.grader)), islice(source.rows(), _ROWS_COMPARED)):
             if isinstance(row, DataRow):
                 with suppress(RowError):
                     files = map(source.read_image, row.images)
@@ -109,4 +110,5 @@ def open_source(record: SourceRecord) -> Source:
         )
     if record.kind in PUBLICATIONS:
         return PublishedSource(record.kind, path)
-    return open_own_data(record.kind, record.location, Columns(record.columns), record.image_root)
+    columns = Columns(record.columns, keep_sentences=bool(record.grader))
+    return open_own_data(record.kind, record.location, columns, record.image_root)

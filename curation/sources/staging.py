@@ -1,7 +1,7 @@
 """Reading a source into Parquet files beside the database, so that the database stays free meanwhile."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,12 +12,13 @@ from duckdb import DuckDBPyConnection
 from ...core.console import Progress
 from ...core.errors import GproError, RowError
 from ...core.hashing import content_key
-from ...core.iterables import batched
 from ...core.records import input_id_of, sample_id_of
 from ...data.images.files import ImageRecord
-from ...data.images.inspection import Finding, ImageInspector
+from ...data.images.inspection import FORMAT_2_STAMP, Finding, ImageInspector
 from ...data.images.pixels import OUT_OF_MEMORY
-from ...data.readers.rows import DataRow, checked
+from ...data.readers.files import BATCH_BYTES
+from ...data.readers.published import PublishedSource
+from ...data.readers.rows import DataRow, Positioned, checked
 from ...data.readers.source import Source
 from ...store.database import Store
 from ...store.spool import Row
@@ -27,24 +28,31 @@ _ROWS_PER_BATCH = 256
 _ROWS_PER_GROUP = 8192
 
 
-def stage_source(store: Store, name: str, source: Source, folder: Path) -> None:
-    """Write one file per table of STAGED_TABLES into `folder`, or stop if most rows cannot be used."""
+def stage_source(store: Store, name: str, source: Source, folder: Path, *, own_grader: bool = False) -> str:
+    """Write one file per table of STAGED_TABLES into `folder`, or stop if most rows cannot be used.
+
+    Returns the names of the layouts that were recognised.
+    """
     with store.open() as database:
         schemas = {table: database.sql(f"FROM {table} LIMIT 0").to_arrow_table().schema for table in STAGED_TABLES}
     trusted = not store.layout.image_alarm(name).exists()
     earlier = {
-        row["name"]: (row["stamp"] if trusted else "", ImageRecord(*(row[field] for field in ImageRecord._fields)))
+        row["name"]: (
+            row["stamp"] if trusted or row["stamp"] == FORMAT_2_STAMP else "",
+            ImageRecord(*(row[field] for field in ImageRecord._fields)),
+        )
         for row in store.snapshot("FROM image_files WHERE source = ?", [name]).rows
     }
     inspector = ImageInspector(source, earlier, store.layout.embedded_images)
     tally = _Tally()
+    layouts: dict[str, None] = {}
     with ExitStack() as stack:
         files = {
             table: stack.enter_context(_StagedFile(folder / f"{table}.parquet", schema))
             for table, schema in schemas.items()
         }
         with Progress(f"Reading {name}", None) as progress:
-            for batch in batched(map(checked, source.rows()), _ROWS_PER_BATCH):
+            for batch in _batches(checked(row, own_grader=own_grader) for row in source.rows()):
                 images = [image for _, row in batch if isinstance(row, DataRow) for image in row.images]
                 if fresh := inspector.inspect(images):  # Kept at once: decoding is the slow part.
                     store.write(image_files=[_image_row(name, *item) for item in fresh.items()])
@@ -52,14 +60,30 @@ def stage_source(store: Store, name: str, source: Source, folder: Path) -> None:
                     table, values = _table_row(row, inspector)
                     files[table].add({"source": name, "position": position, **values})
                     tally.add(position, values)
+                    if isinstance(row, DataRow):
+                        layouts |= dict.fromkeys(row.layouts)
                 progress.advance(len(batch))
-        tally.check(name)
+        tally.check(name, takes_image_root=not isinstance(source, PublishedSource))
         if tally.reasons[OUT_OF_MEMORY]:  # No file has this stamp, so the next ingest tries those rows again.
             source.watched["."] = OUT_OF_MEMORY
         for item in inspector.found.items():
             files["image_files"].add(_image_row(name, *item))
         for path, stamp in source.watched.items():
             files["watched_files"].add({"source": name, "path": path, "stamp": stamp})
+    return ", ".join(layouts)
+
+
+def _batches(rows: Iterable[Positioned]) -> Iterator[list[Positioned]]:
+    """Bounded by the size of the images that the rows hold, too. Four readers' batches keep the decoders busy."""
+    batch, size = [], 0
+    for position, row in rows:
+        batch.append((position, row))
+        size += sum(map(len, row.images)) if isinstance(row, DataRow) else 0
+        if len(batch) == _ROWS_PER_BATCH or size >= 4 * BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def load_staged(database: DuckDBPyConnection, name: str, folder: Path) -> None:
@@ -122,14 +146,16 @@ class _Tally:
             self.reasons[reason] += 1
             self._examples.setdefault(reason, " ".join(f"at position {position}: {values['detail']}".split()))
 
-    def check(self, name: str) -> None:
+    def check(self, name: str, *, takes_image_root: bool) -> None:
         if self._read == 0:
             raise GproError(f"{name} has no rows. Check --data.")
         if 2 * self.reasons.total() > self._read:
             counts = self.reasons.most_common(3)
+            elsewhere = takes_image_root and counts[0][0] == "missing image"
+            advice = "Give the images' folder with --image-root, or fix the file" if elsewhere else "Fix the file or --column"
             raise GproError(
                 f"{self.reasons.total():,} of {self._read:,} rows of {name} cannot be used, so none were taken. "
-                f"Fix the file or --column: {', '.join(f'{reason} ({count:,})' for reason, count in counts)}; "
+                f"{advice}: {', '.join(f'{reason} ({count:,})' for reason, count in counts)}; "
                 f"first {self._examples[counts[0][0]].rstrip(':')}"
             )
 

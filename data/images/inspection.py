@@ -15,12 +15,14 @@ from PIL import Image
 from ...core.errors import RowError
 from ..readers.source import Source
 from .files import MAX_IMAGE_BYTES, ByteRange, ImageRecord, Storage, read_range
-from .pixels import OUT_OF_MEMORY, decode_image, pixel_digest, within_memory
+from .pixels import OUT_OF_MEMORY, decode_image, decodes_as_in_format_2, pixel_digest, within_memory
 
 # What was found in an image, with the stamp that its file then had.
 Finding = tuple[str, ImageRecord]
 
 PACK_FILE = "embedded.pack"
+# The stamp that migration_3.sql gives to every finding.
+FORMAT_2_STAMP = "format 2"
 
 
 @within_memory()
@@ -45,7 +47,7 @@ class ImageInspector:
 
     def inspect(self, images: Iterable[str | bytes]) -> dict[str, Finding]:
         """Look at these images, and return the findings that are new."""
-        waiting: dict[str, tuple[str, ByteRange | bytes, ImageRecord | None]] = {}
+        waiting: dict[str, tuple[str, ByteRange | bytes, Finding | None]] = {}
         for image in images:
             name = image_name(image)
             if name in self.found or name in self._problems or name in waiting:
@@ -57,17 +59,17 @@ class ImageInspector:
                 continue
             stamp = "" if isinstance(place, bytes) else self._source.watch(place.path)
             earlier = self._earlier.pop(name, None)
-            if earlier and self._still_holds(earlier, stamp, place):
+            if earlier and earlier[0] != FORMAT_2_STAMP and self._still_holds(earlier, stamp, place):
                 self.found[name] = earlier
             else:
-                waiting[name] = (stamp, place, earlier[1] if earlier else None)
+                waiting[name] = (stamp, place, earlier)
 
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             outcomes = list(pool.map(lambda each: self._examine(*each[1:]), waiting.values()))
         fresh = {}
-        for (name, (stamp, place, record)), outcome in zip(waiting.items(), outcomes, strict=True):
+        for (name, (stamp, place, earlier)), outcome in zip(waiting.items(), outcomes, strict=True):
             if isinstance(outcome, RowError) and outcome.reason == OUT_OF_MEMORY:  # It may fit alone.
-                outcome = self._examine(place, record)
+                outcome = self._examine(place, earlier)
             if isinstance(outcome, RowError):
                 detail = outcome.detail if isinstance(place, bytes) else f"{name}: {outcome.detail}"
                 self._problems[name] = RowError(outcome.reason, detail)
@@ -90,20 +92,22 @@ class ImageInspector:
             return read_range(self._pack.parent, byte_range) == place
         return False
 
-    def _examine(self, place: ByteRange | bytes, earlier: ImageRecord | None) -> ImageRecord | RowError:
+    def _examine(self, place: ByteRange | bytes, earlier: Finding | None) -> ImageRecord | RowError:
         """A file that was only copied or touched is not decoded again."""
         try:
             content = place if isinstance(place, bytes) else read_range(self._source.folder, place)
             if len(content) > MAX_IMAGE_BYTES:
                 raise RowError("oversized image", f"more than {MAX_IMAGE_BYTES >> 20} MB")
             crc32 = zlib.crc32(content)
-            if earlier and earlier.crc32 == crc32:
-                digest, phash = earlier.digest, earlier.phash
+            if earlier and earlier[1].crc32 == crc32 and (earlier[0] != FORMAT_2_STAMP or decodes_as_in_format_2(content)):
+                digest, phash = earlier[1].digest, earlier[1].phash
             else:
                 image = decode_image(content)
                 digest, phash = pixel_digest(image), perceptual_hash(image)
         except RowError as error:
             return RowError(error.reason, error.detail)  # Without its traceback, which holds the pixels.
+        if earlier and isinstance(place, bytes) and self._still_holds(earlier, "", place):
+            return earlier[1]._replace(digest=digest, phash=phash)
         byte_range = self._append_to_pack(content) if isinstance(place, bytes) else place
         return ImageRecord(digest, *byte_range, crc32, phash)
 

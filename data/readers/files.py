@@ -1,8 +1,7 @@
 """Reading the user's own data files, one row at a time."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,14 @@ import pyarrow.parquet as pq
 from ...core.errors import GproError, RowError, first_line
 from ..images.files import MAX_IMAGE_BYTES
 from .fields import Columns
+from .records import rows_of
 from .rows import Positioned
 from .spreadsheets import read_delimited, read_workbook
 
-# Records need not all have the same keys, so the columns are those of this many first records.
-_RECORDS_CHECKED = 1000
+# Rows may hold their images, so batches are bounded by size.
+BATCH_BYTES = 16 << 20
+# A Parquet file records only its rows' mean size, and counts an image that is repeated once.
+_MOST_PARQUET_ROWS = 64
 MAX_LINE_CHARACTERS = 2 * MAX_IMAGE_BYTES
 MAX_JSON_BYTES = 1 << 30
 
@@ -33,23 +35,6 @@ def read_own_file(path: Path, columns: Columns) -> Iterator[Positioned]:
 
 def not_utf8(path: Path) -> GproError:
     return GproError(f'{path.name} is not UTF-8 text. Save it as UTF-8 (in Excel, choose "CSV UTF-8").')
-
-
-def rows_of(records: Iterable[tuple[int, Any]], columns: Columns, where: str) -> Iterator[Positioned]:
-    """Rows from numbered records, after checking that the columns are there."""
-    records = iter(records)
-    first = list(itertools.islice(records, 1))
-    if not (first and isinstance(first[0][1], dict) and columns.fit(first[0][1])):
-        first += itertools.islice(records, _RECORDS_CHECKED)
-        if names := dict.fromkeys(name for _, record in first if isinstance(record, dict) for name in record):
-            columns.check(names, where)
-    for position, record in itertools.chain(first, records):
-        try:
-            if not isinstance(record, dict):
-                raise record if isinstance(record, RowError) else RowError("not a JSON object")
-            yield position, columns.row(record)
-        except RowError as error:
-            yield position, error
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
@@ -73,7 +58,7 @@ def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _read_jsonl(path: Path, columns: Columns) -> Iterator[Positioned]:
-    return rows_of(json_lines(path), columns, path.name)
+    return rows_of(lambda: json_lines(path), columns, path.name)
 
 
 def _read_json(path: Path, columns: Columns) -> Iterator[Positioned]:
@@ -95,26 +80,35 @@ def _read_json(path: Path, columns: Columns) -> Iterator[Positioned]:
             content = [{"id": key, **value} for key, value in content.items()]
     elif isinstance(content, dict) and all(isinstance(value, dict) for value in content.values()):
         raise GproError(f'{path.name} is laid out by column. Save it with to_json(orient="records").')
-    return rows_of(enumerate(content if isinstance(content, list) else [content], 1), columns, path.name)
+    return rows_of(lambda: enumerate(content if isinstance(content, list) else [content], 1), columns, path.name)
 
 
-def arrow_records(table: pa.Table | pa.RecordBatch) -> list[dict[str, Any]]:
+def _rows_per_batch(rows: int, size: int, most: int) -> int:
+    return max(1, min(most, rows * BATCH_BYTES // max(1, size)))
+
+
+def arrow_records(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any]]:
     # Through their shortest text, or a float32 36.9 would become 36.900001525878906.
     columns = [column.cast(pa.string()) if pa.types.is_float32(column.type) else column for column in table.columns]
-    return list(pa.table(columns, names=table.schema.names).to_pylist())
+    whole = pa.table(columns, names=table.schema.names)
+    for batch in whole.to_batches(_rows_per_batch(whole.num_rows, whole.nbytes, whole.num_rows)):
+        yield from batch.to_pylist()
 
 
 def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            for batch in file.iter_batches(batch_size=256):
-                yield from arrow_records(batch)
+            for number in range(file.num_row_groups):
+                group = file.metadata.row_group(number)
+                rows = _rows_per_batch(group.num_rows, group.total_byte_size, _MOST_PARQUET_ROWS)
+                for batch in file.iter_batches(rows, row_groups=[number], use_threads=False):
+                    yield from arrow_records(batch)
     except pa.ArrowException as error:
         raise GproError(f"{path.name} is not a whole Parquet file; copy it again ({first_line(error)})") from error
 
 
 def _read_parquet(path: Path, columns: Columns) -> Iterator[Positioned]:
-    return rows_of(enumerate(parquet_records(path), 1), columns, path.name)
+    return rows_of(lambda: enumerate(parquet_records(path), 1), columns, path.name)
 
 
 READERS: dict[str, Callable[[Path, Columns], Iterator[Positioned]]] = {

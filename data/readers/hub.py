@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from ...core.downloads import HUB_ERRORS, announce_download
 from ...core.errors import GproError, RowError, first_line
 from ..images.files import ByteRange
 from .fields import Columns
-from .files import arrow_records, rows_of
+from .files import arrow_records
 from .published import confine
+from .records import rows_of
 from .rows import Positioned
 from .source import Source
 
@@ -73,7 +75,7 @@ class HubDataset(Source):
         if self._is_local:
             for path in Path(self._name).rglob("*"):
                 self.watch_data(path)
-        return rows_of(enumerate((record for _, record in self.records()), 1), self._columns, self._name)
+        return rows_of(lambda: enumerate((record for _, record in self.records()), 1), self._columns, self._name)
 
     def locate(self, name: str) -> ByteRange:
         """A repository of loose images is loaded with absolute paths: into itself, or into the hub's cache."""
@@ -84,9 +86,13 @@ class HubDataset(Source):
             raise RowError("missing image", f"{name} is a path; give --image-root, or --column image= for another column")
         return super().locate(name)
 
+    @cached_property
+    def _splits(self) -> dict[str, Any]:
+        return load_splits(self._name, self._config)
+
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each with the name of its split."""
-        splits = load_splits(self._name, self._config)
+        splits = self._splits
         if (self._split is None and self._every_split) or (len(splits) == 1 and (self._is_local or not self._split)):
             wanted = list(splits)
         else:

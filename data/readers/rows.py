@@ -30,19 +30,20 @@ class DataRow:
     description: str | None = None
     facts: tuple[Fact, ...] = ()
     twin: str | None = None
+    layouts: tuple[str, ...] = ()  # The names of those that it was recognised by.
 
 
 # A row's position in its file, counted from 1, with the row or the reason that it could not be read.
 Positioned = tuple[int, DataRow | RowError]
 
 
-def checked(positioned: Positioned) -> Positioned:
-    """The row as it will be asked, or why it cannot be."""
+def checked(positioned: Positioned, *, own_grader: bool = False) -> Positioned:
+    """The row as it will be asked, or why it cannot be. A grader of the user's own may be able to check any gold."""
     position, row = positioned
     if isinstance(row, DataRow):
         row = _without_outer_marker(row)
         try:
-            _check(row)
+            _check(row, own_grader)
         except RowError as error:
             return position, error
     return position, row
@@ -55,7 +56,7 @@ def _without_outer_marker(row: DataRow) -> DataRow:
     return replace(row, question=row.question.removeprefix(IMAGE_MARKER).removesuffix(IMAGE_MARKER).strip())
 
 
-def _check(row: DataRow) -> None:
+def _check(row: DataRow, own_grader: bool) -> None:
     if not row.question:
         raise RowError("empty question")
     if not row.answers:
@@ -78,14 +79,13 @@ def _check(row: DataRow) -> None:
     except UnicodeEncodeError as error:
         raise RowError("broken text", "it holds half of a Unicode surrogate pair") from error
     reasons = [why_uncheckable(answer, choices=row.choices or None) for answer in row.answers]
-    if all(reasons):
+    if all(reasons) and not own_grader:
         raise RowError("uncheckable answer", f"{reasons[0]}: {row.answers[0][:80]}")
-    if row.choices and not any(_picks_an_option(answer, row.choices) for answer in row.answers):
-        # Most often an option's index, which would make every response wrong.
+    if row.choices and not any(picks_an_option(answer, row.choices) for answer in row.answers):
         raise RowError("answer is not an option", f"give its letter or its text, not {row.answers[0][:80]}")
 
 
-def _picks_an_option(answer: str, choices: tuple[str, ...]) -> bool:
+def picks_an_option(answer: str, choices: tuple[str, ...]) -> bool:
     if answer in choices or _LETTERS.fullmatch(answer):
         return True
     return any(grade(f"\\boxed{{{letter}}}", answer, choices=choices) for letter in ascii_uppercase[: len(choices)])

@@ -6,42 +6,50 @@ import itertools
 import logging
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.errors import GproError, RowError, first_line
 from ..images.files import MAX_IMAGE_BYTES
-from .fields import Columns, fold
+from .cells import fold, is_filled
+from .fields import Columns
+from .records import rows_of
 from .rows import DataRow, Positioned
+
+if TYPE_CHECKING:
+    from .sheet_pictures import SheetPictures
 
 log = logging.getLogger(__name__)
 
 HEADER_WITHIN_LINES = 30
 MAX_WORKBOOK_BYTES = 1 << 30  # Once inflated.
 _DELIMITERS = ",\t;|"
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _COMMA_NUMBER = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+ ?%?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _POINT_DECIMAL = re.compile(r"-?\d+\.(\d{1,2}|\d{4,}) ?%?")
 
 
-def _rows(header: Sequence[Any], lines: Iterable[tuple[int, Sequence[Any]]], columns: Columns) -> Iterator[Positioned]:
+def _records(header: Sequence[Any], lines: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[tuple[int, Any]]:
+    names = list(map(fold, header))
     for position, cells in lines:
-        filled = [number for number, cell in enumerate(cells) if cell is not None and str(cell).strip()]
-        if not filled or list(map(fold, cells)) == list(map(fold, header)):
+        filled = [number for number, cell in enumerate(cells) if is_filled(cell)]
+        if not filled or (len(cells) == len(names) and all(map(_is_named, cells, names))):
             continue
-        try:
-            if filled[-1] >= len(header):
-                raise RowError("more cells than columns", "put quotes around text that holds the delimiter")
-            record = dict(zip(header, cells, strict=False))
-            for name, cell in record.items():
-                if isinstance(cell, RowError) and columns.found_in([name]):
-                    raise cell
-            yield position, columns.row(record)
-        except RowError as error:
-            yield position, error
+        if filled[-1] >= len(header):
+            yield position, RowError("more cells than columns", "put quotes around text that holds the delimiter")
+        else:
+            yield position, dict(zip(header, itertools.chain(cells, itertools.repeat(None)), strict=False))
+
+
+def _is_named(cell: Any, name: str) -> bool:
+    return not isinstance(cell, list) and fold(cell) == name
 
 
 def read_delimited(path: Path, columns: Columns) -> Iterator[Positioned]:
@@ -58,10 +66,16 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Positioned]:
     )
     columns.check(header, path.name)
 
-    def lines() -> Iterator[tuple[int, list[str]]]:
+    def lines(quoted: bool) -> Iterator[tuple[int, list[str]]]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             body = itertools.islice(file, skipped + 1, None)
-            reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+            reader = csv.reader(
+                body,
+                delimiter=delimiter,
+                skipinitialspace=True,
+                strict=True,
+                quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            )
             position = skipped + 2
             try:
                 for cells in reader:
@@ -72,9 +86,20 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Positioned]:
                     f"{path.name} line {position} has a quote that is not closed or not doubled. Fix it and run again."
                 ) from error
 
-    if delimiter != "," and _has_decimal_commas(path, _rows(header, lines(), columns)):
-        return ((place, _with_decimal_points(row)) for place, row in _rows(header, lines(), columns))
-    return _rows(header, lines(), columns)
+    quoted = delimiter != "\t" or _is_quoted(lines, len(header))
+    rows = partial(rows_of, lambda: _records(header, lines(quoted)), columns, path.name)
+    if delimiter != "," and _has_decimal_commas(path, rows()):
+        return ((place, _with_decimal_points(row)) for place, row in rows())
+    return rows()
+
+
+def _is_quoted(lines: Callable[[bool], Iterator[tuple[int, list[str]]]], width: int) -> bool:
+    """Many programs write a TSV with no quoting. Its quotes then break the rules, and each line is a whole row."""
+    with suppress(GproError):
+        deque(lines(True), maxlen=0)
+        return True
+    filled = (cells for _, cells in lines(False) if any(cells))
+    return any(len(cells) < width or any(map(_QUOTED_CELL.fullmatch, cells)) for cells in filled)
 
 
 def _has_decimal_commas(path: Path, rows: Iterable[Positioned]) -> bool:
@@ -103,6 +128,8 @@ def _with_decimal_points(row: DataRow | RowError) -> DataRow | RowError:
 def read_workbook(path: Path, columns: Columns) -> Iterator[Positioned]:
     import openpyxl
 
+    from .sheet_pictures import SheetPictures
+
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
@@ -121,10 +148,35 @@ def read_workbook(path: Path, columns: Columns) -> Iterator[Positioned]:
         columns.check(header, path.name)
         if len(rivals := [other.title for count, other, *_ in headers if count == found]) > 1:
             raise GproError(f"{path.name} has questions on several sheets ({', '.join(rivals)}). Save each apart.")
-        lines = enumerate(sheet.iter_rows(min_row=number + 1, max_col=len(header)), number + 1)
-        yield from _rows(header, ((place, list(map(_as_typed, cells))) for place, cells in lines), columns)
+        with zipfile.ZipFile(path) as archive:
+            try:
+                pictures = SheetPictures(archive, sheet._worksheet_path)
+            except (LookupError, ValueError, SyntaxError) as error:
+                raise GproError(f"The pictures in {path.name} cannot be read. Save it again in Excel.") from error
+            image_columns = [place for place, name in enumerate(header) if columns.holds_images(name)]
+
+            def lines() -> Iterator[tuple[int, list[Any]]]:
+                for place, cells in enumerate(sheet.iter_rows(min_row=number + 1, max_col=len(header)), number + 1):
+                    yield place, _with_pictures(list(map(_as_typed, cells)), place, pictures, image_columns)
+
+            yield from rows_of(lambda: _records(header, lines()), columns, path.name)
     finally:
         workbook.close()
+
+
+def _with_pictures(cells: list[Any], row: int, pictures: "SheetPictures", image_columns: list[int]) -> list[Any]:
+    """Each picture goes to the nearest image column. A path in that cell wins, since the picture may be a preview."""
+    if not image_columns or not any(map(is_filled, cells)):
+        return cells
+    found: dict[int, list[bytes | RowError]] = defaultdict(list)
+    for column, picture in pictures.in_row(row):
+        found[min(image_columns, key=lambda place: abs(place + 1 - column))].append(picture)
+    for place, files in found.items():
+        if not is_filled(cells[place]) or isinstance(cells[place], RowError):  # Excel writes #VALUE! under a picture.
+            cells[place] = files
+    if (pictures.has_loose or row in pictures.touched) and not any(is_filled(cells[place]) for place in image_columns):
+        cells[image_columns[0]] = RowError("missing image", "a picture may be meant for this row; put it in the cell")
+    return cells
 
 
 def _as_typed(cell: Any) -> Any:
