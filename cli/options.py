@@ -53,7 +53,7 @@ Grader = Annotated[
     str | None,
     typer.Option(
         metavar="RULE",
-        help="How to grade this data: exact, relaxed, anls or FILE.py:FUNCTION. Default: the built-in grader.",
+        help="How answers are graded: builtin, exact, relaxed (ChartQA's 5%), anls (DocVQA's) or FILE.py:FUNCTION.",
     ),
 ]
 Holdout = Annotated[

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +14,7 @@ from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
 from ..core.records import Picture, Question
+from ..data.graders import read_grader
 from ..data.images.inspection import perceptual_hash
 from ..data.images.pixels import decode_image, pixel_digest
 from ..data.readers.fields import Columns
@@ -96,7 +97,7 @@ def open_drafts(drafts: Sequence[Draft], limit: int | None, label: str) -> list[
 
 
 def own_eval_set(
-    location: str, columns: Mapping[str, str], limit: int | None, layout: Layout, *, image_root: PathLike | None = None
+    location: str, columns: Mapping[str, str], limit: int | None, layout: Layout, *, image_root: PathLike | None = None, grader: str | None = None
 ) -> EvalSet:
     """Read as `mine` would read it, but never added to the workspace's rows."""
     if not (found := locate_own_data(location)):
@@ -104,22 +105,30 @@ def own_eval_set(
     known = (record for record in known_sources(layout).values() if record.location == found[1])
     remembered = next(known, SourceRecord(location, *found))
     root = remembered.image_root if image_root is None else locate_image_root(image_root)
-    source = open_own_data(*found, Columns({**remembered.columns, **columns}), root)
+    grader = remembered.grader if grader is None else grader
+    chosen = read_grader(grader)
+    source = open_own_data(*found, Columns({**remembered.columns, **columns}, keep_sentences=bool(grader)), root)
     path = Path(location).expanduser()
     drafts, rejected = [], []
-    for position, row in map(checked, source.rows()):
+    layouts: dict[str, None] = {}
+    for position, row in map(partial(checked, own_grader=bool(grader)), source.rows()):
         if isinstance(row, RowError):
             rejected.append(row)
             continue
+        layouts |= dict.fromkeys(row.layouts)
         key, images = Key(row.answers, row.choices), tuple(partial(source.read_image, image) for image in row.images)
         drafts.append(Draft(row.id or str(position), row.question, key, images, row.choices, row.category))
     opened = open_drafts(drafts, limit, path.name)
     rejected += [item for item in opened if isinstance(item, RowError)]
     counts = ", ".join(f"{count} {reason}" for reason, count in Counter(e.reason for e in rejected).items())
-    if not (items := [item for item in opened if isinstance(item, Item)]):
-        raise GproError(f"No row of {location} can be asked ({counts or 'it is empty'}).")
+    items = [replace(item, question=replace(item.question, grader=chosen)) for item in opened if isinstance(item, Item)]
+    if not items:
+        why = f"{counts}; first {rejected[0].detail or rejected[0].reason}" if rejected else "it is empty"
+        advice = " Give the images' folder with --image-root." if "missing image" in counts else ""
+        raise GproError(f"No row of {location} can be asked ({why}).{advice}")
+    notes = [f"Read as {', '.join(layouts)}."] if layouts else []
     name = f"{path.absolute().parent.name}/{path.name}" if path.exists() else location
-    return EvalSet(name, items, notes=[f"Rows left out: {counts}."] if rejected else [])
+    return EvalSet(name, items, notes=[*notes, f"Rows left out: {counts}."] if rejected else notes)
 
 
 def workspace_eval_set(store: Store, name: str, sample_ids: Sequence[str] | None, limit: int | None) -> EvalSet:

@@ -5,12 +5,14 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from duckdb import DuckDBPyConnection
 
 from ..core.layout import Layout
 from ..core.records import Question
+from ..data.graders import read_grader
 from ..data.images.files import picture_of
 from .database import Store
 from .spool import Row
@@ -115,7 +117,9 @@ class QuestionMaker:
     """Makes questions from rows of the `samples` view."""
 
     def __init__(self, store: Store) -> None:
-        self._folders = {name: record.folder for name, record in read_sources(store).items()}
+        records = read_sources(store)
+        self._folders = {name: record.folder for name, record in records.items()}
+        self._grader = cache(lambda source: read_grader(records[source].grader))  # It may read a file.
         self._embedded = store.layout.embedded_images
         self._alarms = {name: store.layout.image_alarm(name) for name in self._folders}
 
@@ -126,4 +130,5 @@ class QuestionMaker:
             (row["answer"], *row["also_accepted"]),
             tuple(row["choices"]),
             tuple(picture_of(image, folder, self._embedded, alarm) for image in row["images"]),
+            grader=self._grader(row["source"]),
         )

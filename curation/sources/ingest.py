@@ -11,6 +11,7 @@ from ...core.errors import GproError, UsageError
 from ...core.hashing import content_key
 from ...core.layout import Layout, PathLike, Paths, as_strings
 from ...core.locks import claim
+from ...data.graders import checked_grader
 from ...data.images.inspection import PACK_FILE
 from ...data.readers.fields import Columns
 from ...data.readers.locations import locate_image_root
@@ -57,7 +58,7 @@ def ingest(
     layout = Layout.at(workspace)
     Columns(columns or {})
     root = None if image_root is None else locate_image_root(image_root)
-    grader = grader and _with_absolute_path(grader)
+    grader = grader and checked_grader(grader)
     if holdout is not None and not 0 <= holdout <= 1:
         raise UsageError("--holdout is a share between 0 and 1, such as 0.1.")
 
@@ -94,11 +95,6 @@ def ingest(
             )
     names = {record.source for record in records}
     return [summary for summary in summarise_sources(store) if summary.source in names]
-
-
-def _with_absolute_path(grader: str) -> str:
-    file, colon, function = grader.rpartition(":")
-    return f"{Path(file).expanduser().resolve()}:{function}" if colon else grader
 
 
 def remove_source(name: str, *, workspace: PathLike | None = None) -> list[SourceSummary]:

@@ -74,7 +74,7 @@ def stage_source(store: Store, name: str, source: Source, folder: Path, *, own_g
 
 
 def _batches(rows: Iterable[Positioned]) -> Iterator[list[Positioned]]:
-    """Bounded by the size of the images that the rows hold, too. Four readers' batches keep the decoders busy."""
+    """Bounded by the size of the images that the rows hold, too, but large enough to keep the decoders busy."""
     batch, size = [], 0
     for position, row in rows:
         batch.append((position, row))

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import math
+import re
 import struct
 import threading
 import warnings
@@ -81,7 +82,7 @@ def _upright_in_rgb(image: Image.Image) -> Image.Image:
 
 def _has_deep_colour(header: Image.Image) -> bool:
     """Pillow keeps the top 8 of a colour's 16 bits. Only the decoder's settings show that there were more."""
-    return header.mode not in _DEEP_MODES and any(";16" in str(tile[3]) for tile in getattr(header, "tile", ()))
+    return header.mode not in _DEEP_MODES and bool(re.search(";16[BLN]", str(getattr(header, "tile", ""))))
 
 
 def _levels_to_stretch(image: Image.Image) -> tuple[float, float] | None:

@@ -138,6 +138,7 @@ class Columns:
         # In benchmarks with options, the hint is the question's context. Elsewhere it may give the answer away.
         if (choices or always_hint or "hint" in self._renamed) and question and (hint := as_note(fields["hint"])):
             question = _LEADING_MARKERS.sub(lambda markers: f"{markers[0]}Hint: {hint}\n", question, count=1)
+        working = working_in(written[0]) if written and written[0] != answers[0] else None
         return DataRow(
             question=question,
             answers=tuple(dict.fromkeys(filter(None, answers))),
@@ -145,7 +146,7 @@ class Columns:
             choices=choices,
             id=as_note(fields["id"]),
             category=as_note(fields["category"]),
-            solution=as_note(fields["solution"]) or (working_in(written[0]) if written[:1] != answers[:1] and written else None),
+            solution=as_note(fields["solution"]) or working,
             description=as_note(fields["description"]),
             facts=tuple(map(_fact, as_list(fields["facts"], "facts"))),
             layouts=layouts,

@@ -25,7 +25,8 @@ _LEAD_IN = re.compile(
 _BOX = "\\boxed{"
 _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,} [^\W\d_]{2,}\b|[一-鿿]{4}")
 _SENTENCE = re.compile(r"(?:There (?:is|are) [^.\n]+|[A-Z](?:[^.\n]|\.\d)* (?:[^.\n]|\.\d)+\.)")
-_MOST_WORDS_WITHOUT_WORKING = 4
+_LONGEST_SENTENCE = 300
+_FEWEST_WORDS_OF_WORKING = 4
 
 
 def accepted_answers(cell: Any) -> list[str]:
@@ -81,12 +82,12 @@ def _last_box(text: str) -> str | None:
 def working_in(text: str) -> str | None:
     """The text, if it does more than state its answer."""
     rest = _LEAD_IN.sub("", re.sub(r"</?\w+>", " ", text)).replace(stated_answer(text), "")
-    return text if len(re.findall(r"[一-鿿]|\w+", rest)) >= _MOST_WORDS_WITHOUT_WORKING else None
+    return text if len(re.findall(r"[一-鿿]|\w+", rest)) >= _FEWEST_WORDS_OF_WORKING else None
 
 
 def without_sentence(gold: str, question: str, choices: Sequence[str]) -> str:
     """The short answer in a sentence such as "There are 7 tiles.", where that is safe to take."""
-    if _SENTENCE.fullmatch(gold):
+    if len(gold) <= _LONGEST_SENTENCE and _SENTENCE.fullmatch(gold):
         with suppress(RowError):
             if (short := short_gold(gold.removesuffix("."), question, choices)) != gold.removesuffix("."):
                 return short
