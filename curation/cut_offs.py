@@ -25,7 +25,9 @@ def cut_off_advice(store: Store, run: Run, summary: RunSummary) -> str:
     share = sum(loops) / max(1, len(loops))
     counted = f"{summary.cut_off} of {summary.answered} responses hit the cap of {run.ask.max_new_tokens} tokens"
     if share > 0.5:
-        advice = f"About {share:.0%} of them repeat themselves, so a higher cap will not help those. Try another --prompt."
+        advice = (
+            f"About {share:.0%} of them repeat themselves, so a higher cap will not help those. Try another --prompt."
+        )
     elif share >= 0.1:
         advice = f"Raise --max-new-tokens. That will not help the {share:.0%} of them that repeat themselves."
     else:

@@ -97,7 +97,13 @@ def open_drafts(drafts: Sequence[Draft], limit: int | None, label: str) -> list[
 
 
 def own_eval_set(
-    location: str, columns: Mapping[str, str], limit: int | None, layout: Layout, *, image_root: PathLike | None = None, grader: str | None = None
+    location: str,
+    columns: Mapping[str, str],
+    limit: int | None,
+    layout: Layout,
+    *,
+    image_root: PathLike | None = None,
+    grader: str | None = None,
 ) -> EvalSet:
     """Read as `mine` would read it, but never added to the workspace's rows."""
     if not (found := locate_own_data(location)):

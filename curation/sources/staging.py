@@ -152,7 +152,11 @@ class _Tally:
         if 2 * self.reasons.total() > self._read:
             counts = self.reasons.most_common(3)
             elsewhere = takes_image_root and counts[0][0] == "missing image"
-            advice = "Give the images' folder with --image-root, or fix the file" if elsewhere else "Fix the file or --column"
+            advice = (
+                "Give the images' folder with --image-root, or fix the file"
+                if elsewhere
+                else "Fix the file or --column"
+            )
             raise GproError(
                 f"{self.reasons.total():,} of {self._read:,} rows of {name} cannot be used, so none were taken. "
                 f"{advice}: {', '.join(f'{reason} ({count:,})' for reason, count in counts)}; "

@@ -99,7 +99,11 @@ class ImageInspector:
             if len(content) > MAX_IMAGE_BYTES:
                 raise RowError("oversized image", f"more than {MAX_IMAGE_BYTES >> 20} MB")
             crc32 = zlib.crc32(content)
-            if earlier and earlier[1].crc32 == crc32 and (earlier[0] != FORMAT_2_STAMP or decodes_as_in_format_2(content)):
+            if (
+                earlier
+                and earlier[1].crc32 == crc32
+                and (earlier[0] != FORMAT_2_STAMP or decodes_as_in_format_2(content))
+            ):
                 digest, phash = earlier[1].digest, earlier[1].phash
             else:
                 image = decode_image(content)

@@ -83,7 +83,9 @@ class HubDataset(Source):
             name = name.removeprefix(f"{self.folder.as_posix()}/")
             confine(name)
         elif not Path(os.path.normpath(name)).is_relative_to(constants.HF_HUB_CACHE):
-            raise RowError("missing image", f"{name} is a path; give --image-root, or --column image= for another column")
+            raise RowError(
+                "missing image", f"{name} is a path; give --image-root, or --column image= for another column"
+            )
         return super().locate(name)
 
     @cached_property

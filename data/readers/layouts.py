@@ -78,7 +78,9 @@ def _numbered_images(fields: Fields, cells: Cells) -> list[Fields]:
 
     question, *choices = (NUMBERED_MARKER.sub(IMAGE_MARKER if in_place else mention, text) for text in texts)
     shown = [image for number in order for image in as_images(images[number])]
-    return [fields | {"question": question, "choices": choices, "image": shown, "hint": NUMBERED_MARKER.sub(mention, hint)}]
+    return [
+        fields | {"question": question, "choices": choices, "image": shown, "hint": NUMBERED_MARKER.sub(mention, hint)}
+    ]
 
 
 def _verl(fields: Fields, cells: Cells) -> list[Fields]:

@@ -4,7 +4,9 @@ import pytest
 
 from gpro_data.curation.cut_offs import cut_off_advice, is_looping
 
-WORKING = " ".join(f"In {2000 + year} the bar reads {year * 37 % 101}, so the sum is {year * 53}." for year in range(30))
+WORKING = " ".join(
+    f"In {2000 + year} the bar reads {year * 37 % 101}, so the sum is {year * 53}." for year in range(30)
+)
 LOOP = "Let me look at the chart. " + "Wait, I should check the axis again. " * 12
 
 

@@ -52,7 +52,9 @@ def test_only_a_pale_drawing_gets_a_black_ground(ink, ground):
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize("exif", [b"Exif\0\0junk and more junk", b"Exif\0\0II*\0\xff\xff", b"Exif\0\0MM\0*\0\0\0\x08\0\x09"])
+@pytest.mark.parametrize(
+    "exif", [b"Exif\0\0junk and more junk", b"Exif\0\0II*\0\xff\xff", b"Exif\0\0MM\0*\0\0\0\x08\0\x09"]
+)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_unreadable_exif_leaves_the_pixels_usable(format, exif):
     content = encoded(noise_image(0), format, exif=exif)

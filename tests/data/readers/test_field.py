@@ -79,6 +79,8 @@ def test_an_image_that_format_2_read_as_blank_gets_its_real_digest(query):
     gpro_data.ingest([data])
     right = query("SELECT sample_id FROM samples ORDER BY 1")
     with Store(Layout.at(None)).open() as database:
-        database.execute("UPDATE image_files SET stamp = 'format 2', digest = 'blank'; UPDATE sources SET fingerprint = 'old'")
+        database.execute(
+            "UPDATE image_files SET stamp = 'format 2', digest = 'blank'; UPDATE sources SET fingerprint = 'old'"
+        )
     gpro_data.ingest([data])
     assert query("SELECT sample_id FROM samples ORDER BY 1") == right

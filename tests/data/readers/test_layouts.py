@@ -48,20 +48,45 @@ def essentials(rows):
     ("record", "expected"),
     [
         (
-            {"messages": chat("<image>One?", "1", "Two?", "2", "Is <image> alike?", "no"), "images": ["a.png", "b.png"]},
+            {
+                "messages": chat("<image>One?", "1", "Two?", "2", "Is <image> alike?", "no"),
+                "images": ["a.png", "b.png"],
+            },
             [("One?", "1", "a.png"), ("Two?", "2", "a.png"), ("<image>Is <image> alike?", "no", "a.png", "b.png")],
         ),
-        ({"messages": chat("<image>One?", "1", "<image>Two?", "2"), "image": "a.png"}, [("One?", "1", "a.png"), ("Two?", "2", "a.png")]),
+        (
+            {"messages": chat("<image>One?", "1", "<image>Two?", "2"), "image": "a.png"},
+            [("One?", "1", "a.png"), ("Two?", "2", "a.png")],
+        ),
         ({"messages": chat("One?", "1", "Two?"), "image": "a.png"}, [("One?", "1", "a.png"), "empty answer"]),
         ({"Messages": json.dumps(chat("<img>a.png</img>\nOne?", "1"))}, [("One?", "1", "a.png")]),
-        ({"messages": chat([{"type": "image", "image": "file:///a.png"}, {"type": "text", "text": "One?"}], "1")}, [("One?", "1", "/a.png")]),
-        ({"messages": chat([{"type": "input_image", "image_url": BASE64}, {"type": "input_text", "text": "One?"}], "1")}, [("One?", "1", PNG)]),
-        ({"prompt": chat([{"type": "image"}, {"type": "text", "text": "One?"}]), "image": "a.png", "answer": 1}, [("One?", "1", "a.png")]),
+        (
+            {"messages": chat([{"type": "image", "image": "file:///a.png"}, {"type": "text", "text": "One?"}], "1")},
+            [("One?", "1", "/a.png")],
+        ),
+        (
+            {
+                "messages": chat(
+                    [{"type": "input_image", "image_url": BASE64}, {"type": "input_text", "text": "One?"}], "1"
+                )
+            },
+            [("One?", "1", PNG)],
+        ),
+        (
+            {"prompt": chat([{"type": "image"}, {"type": "text", "text": "One?"}]), "image": "a.png", "answer": 1},
+            [("One?", "1", "a.png")],
+        ),
         ({"problem": "One?", "solution": "<answer> 1 </answer>", "image": "a.png"}, [("One?", "1", "a.png")]),
         ({"messages": chat("One?\nAnswer the question using a single word or phrase.", "1")}, [("One?", "1")]),
         ({"messages": chat("Other?", "9"), **PLAIN}, [tuple(PLAIN.values())]),
-        ({"question": "Is <image 2> in <image 1>?", "answer": "no", "image_1": "a.png", "image_2": "b.png"}, [("Is <image> in <image>?", "no", "b.png", "a.png")]),
-        ({"question": "Is <image 1> all of <image 1>?", "answer": "no", "Image 1": "a.png"}, [("Is image 1 all of image 1?", "no", "a.png")]),
+        (
+            {"question": "Is <image 2> in <image 1>?", "answer": "no", "image_1": "a.png", "image_2": "b.png"},
+            [("Is <image> in <image>?", "no", "b.png", "a.png")],
+        ),
+        (
+            {"question": "Is <image 1> all of <image 1>?", "answer": "no", "Image 1": "a.png"},
+            [("Is image 1 all of image 1?", "no", "a.png")],
+        ),
     ],
 )
 def test_a_record_gives_a_row_for_each_question(read, record, expected):
@@ -118,7 +143,9 @@ def test_a_gold_as_others_write_it(read, cell, answers):
     assert (list(row.answers), row.solution) == (answers, None)
 
 
-@pytest.mark.parametrize("gold", ["[1, 2]", "\\boxed{3}", "\\boxed{1} and also \\boxed{2}", "This is Us", "Acme Inc.", "a|b"])
+@pytest.mark.parametrize(
+    "gold", ["[1, 2]", "\\boxed{3}", "\\boxed{1} and also \\boxed{2}", "This is Us", "Acme Inc.", "a|b"]
+)
 def test_a_row_that_was_read_rightly_stays_as_it_is(read, gold):
     (row,) = read(PLAIN | {"answer": gold, "hint": "It is 3.", "a": "5", "b": "8"})
     assert row == DataRow(PLAIN["question"], (gold,), ("a.png",))
@@ -135,7 +162,12 @@ def test_a_grader_of_ones_own_gets_whole_sentences():
     [
         ({"options": ["A) x", "B) y"], "answer": "B) y"}, "Q?", ("x", "y"), "y"),
         ({"options": ["A:B", "B:C"]}, "Q?", ("A:B", "B:C"), "B"),
-        ({"question": "Q? Options: (A) x (B) y\nBe brief.", "options": ["A. x", "B. y"]}, "Q?\nBe brief.", ("x", "y"), "B"),
+        (
+            {"question": "Q? Options: (A) x (B) y\nBe brief.", "options": ["A. x", "B. y"]},
+            "Q?\nBe brief.",
+            ("x", "y"),
+            "B",
+        ),
         ({"Option A": "x", "Option B": "", "Option C": "z", "answer": "C"}, "Q?", ("x", "z"), "B"),
         ({"question": "<image>\nQ?", "A": "x", "B": "y", "hint": "Look."}, "Hint: Look.\nQ?", ("x", "y"), "B"),
     ],
@@ -201,7 +233,9 @@ def test_an_export_reads_back_as_the_rows_that_it_came_from(tmp_path, name):
         Question("Is <image> like <image> here?", ("no",), (), (two, one)),
         Question("What is 1 + 1?", ("2",)),
     ]
-    ask = AskSettings(prompt=builtin_template("think"), max_new_tokens=9, image_fit=ImageFit(max_pixels=10**6, multiple=28))
+    ask = AskSettings(
+        prompt=builtin_template("think"), max_new_tokens=9, image_fit=ImageFit(max_pixels=10**6, multiple=28)
+    )
     about = {"sample_id": "s", "source": "mine", "kind": "solved", "split": "train", "index": 0}
     rows = [EXPORTS[name].row(question, ask, about) for question in questions]
     pq.write_table(pa.Table.from_pylist(rows, EXPORTS[name].schema), tmp_path / "train.parquet")
