@@ -160,7 +160,9 @@ def _write_card(
     base_card, licence_file = (_base_file(base, base_folder, name) for name in ("README.md", "LICENSE"))
     if licence_file:
         shutil.copyfile(licence_file, draft / "LICENSE")
-    metadata = (base_card and metadata_load(base_card)) or {}
+    metadata = {}
+    with suppress(Exception):  # Whatever is wrong with someone else's card, the licence is then not known.
+        metadata = (base_card and metadata_load(base_card)) or {}
     open_question = Question("QUESTION", ())
     prompts = [
         student_message(description.ask.prompt, question).text
