@@ -13,13 +13,16 @@ from ..training.logs import Record
 from ..training.run import TrainResult
 
 _MAX_POINTS = 200
-_INK, _PERCEPTION, _REASONING, _GOOD = "#4a5361", "#1f77b4", "#d9730d", "#2e8b57"
+# Middle tones on no background, so that one picture suits the light and the dark theme.
+_INK, _PERCEPTION, _REASONING, _GOOD = "#78818e", "#2b83c4", "#d9730d", "#33995f"
 _STYLE = {
     "font.size": 9,
     "svg.hashsalt": "gpro",  # Or ids inside the picture would differ each time.
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": "#c5cad3",
+    "axes.edgecolor": _INK,
+    "text.color": _INK,
+    "savefig.transparent": True,
     "xtick.color": _INK,
     "ytick.color": _INK,
 }

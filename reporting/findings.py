@@ -17,6 +17,7 @@ from ..store.spool import Row
 MAX_GROUPS = 12
 EXAMPLES_PER_CAUSE = 3
 _THUMBNAIL, _IMAGES_SHOWN = (560, 420), 2
+_NO_FAILURES = [Cause.NOT_A_FAILURE.value, Cause.BAD_QUESTION.value]
 
 _CAUSES_BY = """
 SELECT coalesce({column}, '(none)') AS name, cause, count(*) AS n
@@ -42,29 +43,61 @@ WITH chosen AS (
     WHERE run_id = ? AND cause IN ('perception', 'reasoning')
     QUALIFY row_number() OVER (PARTITION BY cause ORDER BY sample_id) <= ?
 )
-SELECT cause, teacher, evidence, source, question, choices, answer, also_accepted, images, response
+SELECT cause, teacher, teacher_key, evidence, source, question, choices, answer, also_accepted, images, response
 FROM chosen JOIN labels USING (run_id, sample_id, teacher_key)
 JOIN samples USING (sample_id) JOIN responses USING (run_id, input_id)
 WHERE rollout = 0 ORDER BY cause, sample_id
 """
 
-_CHANGES = """
-WITH paired AS (
-    SELECT sample_id, max(score) FILTER (role = 'base') AS before, max(score) FILTER (role = 'model') AS after
+_LABELLERS = """
+SELECT
+    count(DISTINCT sample_id) FILTER (teacher_key = 'person') AS by_person,
+    count(*) FILTER (teacher_key != 'person') > 0 AS any_by_model
+FROM causes
+"""
+
+# Each question of an evaluation that both models have a score for, with how the base did on it.
+_PAIRED = """
+WITH roles AS (
+    SELECT
+        position, sample_id,
+        max(score) FILTER (role = 'base') AS before, max(score) FILTER (role = 'model') AS after
     FROM scores WHERE evaluation_id = $evaluation AND seen = $seen GROUP BY position, sample_id
 ), base_causes AS (
-    SELECT sample_id, arg_max(cause, labelled_at) AS cause FROM causes JOIN runs USING (run_id)
+    SELECT sample_id, arg_max(cause, (teacher_key = 'person', labelled_at)) AS cause
+    FROM causes JOIN runs USING (run_id)
     WHERE settings->>'identity' IN (
         SELECT prefix || (settings->>'identity') FROM runs, (VALUES (''), ('served ')) AS kinds(prefix)
         WHERE run_id IN (SELECT run_id FROM marks WHERE evaluation_id = $evaluation AND role = 'base')
     )
     GROUP BY ALL
+), paired AS (
+    SELECT
+        position, sample_id, (before >= 0.5) != (after >= 0.5) AS changed,
+        CASE WHEN before >= 0.5 THEN 'solved' ELSE coalesce(cause, 'unlabelled') END AS was
+    FROM roles LEFT JOIN base_causes USING (sample_id) WHERE before IS NOT NULL AND after IS NOT NULL
 )
-SELECT
-    CASE WHEN before >= 0.5 THEN 'solved' ELSE coalesce(cause, 'unlabelled') END AS was, count(*) AS n,
-    count_if(after >= 0.5) AS right_after
-FROM paired LEFT JOIN base_causes USING (sample_id)
-WHERE before IS NOT NULL AND after IS NOT NULL GROUP BY was ORDER BY was = 'solved', was
+"""
+
+_CHANGES = f"""{_PAIRED}
+SELECT was, count(*) AS n, count_if(changed) AS changed FROM paired GROUP BY was ORDER BY was = 'solved', was
+"""
+
+# Only the workspace's own rows have their images at hand, so they come first.
+_CHANGED_EXAMPLES = f"""{_PAIRED}, chosen AS (
+    SELECT position, sample_id, was FROM paired WHERE changed AND NOT list_contains($left_out, was)
+    QUALIFY row_number() OVER (
+        PARTITION BY was = 'solved' ORDER BY sample_id NOT IN (SELECT sample_id FROM sample_index), sample_id, position
+    ) <= $each
+), answers AS (
+    SELECT
+        position, question, answer,
+        max(response) FILTER (role = 'base') AS before, max(response) FILTER (role = 'model') AS after
+    FROM scores SEMI JOIN chosen USING (position) WHERE evaluation_id = $evaluation GROUP BY position, question, answer
+)
+SELECT was, answers.*, source, coalesce(choices, []) AS choices, also_accepted, images
+FROM chosen JOIN answers USING (position) LEFT JOIN samples USING (sample_id)
+ORDER BY was = 'solved', sample_id
 """
 
 
@@ -135,11 +168,28 @@ def _thumbnails(question: Question) -> list[str]:
     return urls
 
 
-def changes(store: Store, evaluation_id: str, seen: bool) -> list[Rate]:
-    """For the base's failures of each cause, how many are now right; for its solved rows, how many are now wrong."""
+def labellers(store: Store) -> Row:
+    """How many rows have a person's label as their cause, and whether any has a model's."""
+    return store.rows(_LABELLERS)[0]
+
+
+def changes(store: Store, evaluation_id: str, seen: bool) -> tuple[list[Rate], list[Rate]]:
+    """For the base's failures of each cause, how many are now right; for its solved rows, how many are now wrong.
+
+    Second come the rows whose label says that the base did not fail, so that there was nothing to fix.
+    """
+    rows = store.rows(_CHANGES, {"evaluation": evaluation_id, "seen": seen})
+    rates = [Rate(row["was"], row["changed"], row["n"]) for row in rows]
+    return [r for r in rates if r.name not in _NO_FAILURES], [r for r in rates if r.name in _NO_FAILURES]
+
+
+def changed_examples(store: Store, evaluation_id: str, seen: bool) -> list[Row]:
+    """Some that were fixed, and then some that broke. `source` is None for a row that is not in the workspace."""
+    make_question = QuestionMaker(store)
+    given = {"evaluation": evaluation_id, "seen": seen, "left_out": _NO_FAILURES, "each": EXAMPLES_PER_CAUSE}
     return [
-        Rate(row["was"], row["n"] - row["right_after"] if row["was"] == "solved" else row["right_after"], row["n"])
-        for row in store.rows(_CHANGES, {"evaluation": evaluation_id, "seen": seen})
+        row | {"thumbnails": _thumbnails(make_question(row)) if row["images"] else []}
+        for row in store.rows(_CHANGED_EXAMPLES, given)
     ]
 
 

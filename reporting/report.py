@@ -16,7 +16,7 @@ from ..core.records import Route, diagnosed, leading_route
 from ..data.curriculum_folder import read_manifest
 from ..evaluation.evaluate import HELD_OUT
 from ..evaluation.scores import Evaluation, read_evaluation
-from ..models.checkpoint import public_name
+from ..models.checkpoint import checkpoint_history, public_name
 from ..remote.prices import dollars_text
 from ..store.database import Store
 from ..store.reading import store_to_read
@@ -72,7 +72,7 @@ def report(*, model: PathLike | None = None, out: PathLike | None = None, worksp
 
 def _mining(store: Store, model: PathLike | None) -> dict[str, Any]:
     runs = [run for run in summarise_runs(store) if run.answered]
-    content: dict[str, Any] = {"sources": summarise_sources(store), "run": None}
+    content: dict[str, Any] = {"sources": summarise_sources(store), "run": None, **findings.labellers(store)}
     if not runs and model is None:
         return content
     run_id = mined_run(store, model).run_id
@@ -103,6 +103,7 @@ def _training(layout: Layout) -> dict[str, Any]:
     return {
         "curriculum": read_manifest(curriculum) if curriculum and curriculum.is_dir() else None,
         "trained": trained,
+        "rounds": [(folder.name, description.outcome) for folder, description in checkpoint_history(layout)],
         "curves": training_curves(trained) if trained else {},
     }
 
@@ -110,13 +111,16 @@ def _training(layout: Layout) -> dict[str, Any]:
 def _evaluations(store: Store) -> dict[str, Any]:
     ids = [row["evaluation_id"] for row in store.rows(_EVALUATIONS, [MAX_EVALUATIONS])]
     results = [result for evaluation_id in ids for result in read_evaluation(store, evaluation_id)]
-    content: dict[str, Any] = {"evaluations": results, "headline": None, "changes": [], "routed": []}
+    content: dict[str, Any] = {"evaluations": results, "headline": None, "changed_examples": [], "routed": []}
     if compared := [result for result in results if result.against_base]:
         latest = [result for result in compared if result.model.model == compared[0].model.model]
         headline: Evaluation = min(latest, key=lambda result: (result.seen, result.benchmark != HELD_OUT))
+        changes, no_failures = findings.changes(store, headline.evaluation_id, headline.seen)
         content |= {
             "headline": headline,
-            "changes": findings.changes(store, headline.evaluation_id, headline.seen),
+            "changes": changes,
+            "no_failures": no_failures,
+            "changed_examples": findings.changed_examples(store, headline.evaluation_id, headline.seen),
             "routed": findings.routed_answers(store, headline.evaluation_id, headline.seen),
         }
     return content
