@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from ..core.errors import GproError
 from ..core.layout import as_strings
-from ..core.records import Cause, Fact, Question
-from ..grading import Outcome, grader_version, why_uncheckable
+from ..core.records import Cause, Fact, Grader, Question
+from ..data.graders import grades_key, read_grader
+from ..grading import Outcome, why_uncheckable
 from ..inference.engine import EngineOptions, choose_engine
 from ..inference.runner import answer_once
 from ..inference.servers import check_student
@@ -18,6 +19,7 @@ from ..models.loader import ModelLoader
 from ..prompts.templates import builtin_template, render
 from ..store.database import Store
 from ..store.runs import Purpose, Run
+from ..store.sources import read_sources
 from ..store.spool import Row
 from .failures import PROBE, Failure, Label, failures_by_id, probeable_failures
 
@@ -122,12 +124,13 @@ def label_by_probes(store: Store, run: Run, limit: int | None, start_student: Ca
     )
 
 
-def _graded_by() -> str:
-    return f"grader {grader_version()}"
+def _graded_by(grader: Grader) -> str:
+    return f"grader {grades_key(grader)}"
 
 
 def _probe_row(run: Run, failure: Failure, label: Label) -> Row:
-    return replace(label, teacher_model=_graded_by()).row(run.run_id, failure.question.sample_id, PROBE, PROBE)
+    label = replace(label, teacher_model=_graded_by(failure.question.grader))
+    return label.row(run.run_id, failure.question.sample_id, PROBE, PROBE)
 
 
 class _StoredRepliesOnly:
@@ -137,12 +140,16 @@ class _StoredRepliesOnly:
 
 def update_probe_labels(store: Store, run: Run) -> None:
     """Derive again, from the stored replies, the probes' labels that an older grader decided."""
-    query = (
-        "SELECT sample_id, labelled_at FROM attributions "
-        "SEMI JOIN (FROM samples WHERE len(facts) > 0 OR description IS NOT NULL) USING (sample_id) "
-        "WHERE run_id = ? AND teacher_key = ? AND teacher_model IS DISTINCT FROM ?"
-    )
-    times = {row["sample_id"]: row["labelled_at"] for row in store.rows(query, [run.run_id, PROBE, _graded_by()])}
+    graders = {name: _graded_by(read_grader(record.grader)) for name, record in read_sources(store).items()}
+    query = """
+    SELECT sample_id, labelled_at
+    FROM (SELECT sample_id, labelled_at, teacher_model FROM attributions WHERE run_id = ? AND teacher_key = ?)
+    JOIN (SELECT sample_id, source FROM samples WHERE len(facts) > 0 OR description IS NOT NULL) USING (sample_id)
+    JOIN (SELECT unnest(?::VARCHAR[]) AS source, unnest(?::VARCHAR[]) AS graded_by) USING (source)
+    WHERE teacher_model IS DISTINCT FROM graded_by
+    """
+    rows = store.rows(query, [run.run_id, PROBE, list(graders), list(graders.values())])
+    times = {row["sample_id"]: row["labelled_at"] for row in rows}
     if not times:
         return
     failures = list(failures_by_id(store, run.run_id, list(times)).values())

@@ -85,6 +85,13 @@ def train(
         list[str] | None,
         typer.Option(metavar="PART", help="An ablation: perception, reasoning, calibration or labels. Repeatable."),
     ] = None,
+    grader: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE.py:FUNCTION",
+            help="The function that grades the curriculum, if it was built in another workspace. Repeatable.",
+        ),
+    ] = None,
     processes: Annotated[int | None, typer.Option(min=1, help="On this machine. Default: one for each GPU.")] = None,
     workspace: Workspace = None,
 ) -> None:
@@ -102,6 +109,7 @@ def train(
         tune=tune,
         lora_vision=lora_vision or None,
         without=without or (),
+        grader=grader,
         processes=processes,
         workspace=workspace,
     )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import AsJson, MinedModel, Workspace
+from .options import AsJson, Grader, MinedModel, Workspace
 
 app = typer.Typer()
 
@@ -52,14 +52,17 @@ def sql(
 
 
 @app.command()
-def grade(file: Annotated[Path, typer.Argument(help="JSONL of question, choices, answer and response.")]) -> None:
+def grade(
+    file: Annotated[Path, typer.Argument(help="JSONL of question, choices, answer and response.")],
+    grader: Grader = None,
+) -> None:
     """Grade the responses in a file, and print each row with its verdict."""
     from ..core.console import spell_controls, stderr
     from ..core.errors import GproError
     from ..evaluation.response_files import grade_file
 
     ungraded = 0
-    for line in grade_file(file):
+    for line in grade_file(file, grader or ""):
         if isinstance(line, GproError):
             stderr.print(line)
             ungraded += 1

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from ..core.errors import GproError, first_line
 from ..core.layout import Layout
 from ..core.model_places import noted_places
-from ..core.records import Kind, Picture, Question
+from ..core.records import Grader, Kind, Picture, Question
 from ..core.settings import AskSettings, StrictModel, read_description
 
 FORMAT_VERSION = 2
@@ -35,6 +35,7 @@ SCHEMA = pa.schema(
         ("choices", pa.list_(pa.string())),
         ("answer", pa.string()),
         ("also_accepted", pa.list_(pa.string())),
+        ("grader", pa.string()),  # Its key. Null for the built-in grader.
         ("kind", pa.string()),
         ("pass_rate", pa.float64()),
         ("targets", pa.list_(pa.struct([("text", pa.string()), ("origin", pa.string())]))),
@@ -79,6 +80,7 @@ class Manifest(StrictModel):
     # Format 1 has neither.
     target_origins: dict[str, int] = {}  # Training rows, by where their first target came from.
     look_ups: int = 0
+    graders: list[str] = []  # The keys of those that are not the built-in one.
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,11 @@ def read_manifest(folder: Path, layout: Layout | None = None) -> Manifest:
     return manifest.model_copy(update={"model": found or manifest.model})
 
 
-def read_examples(folder: Path, files: Sequence[str]) -> list[Example]:
-    """The rows' text in order. Their images stay on disk until a model asks for them."""
+def read_examples(folder: Path, files: Sequence[str], functions: Mapping[str, Grader] | None = None) -> list[Example]:
+    """The rows' text in order. Their images stay on disk until a model asks for them.
+
+    A row whose grader is a function can be graded only if `functions` has that function under its key.
+    """
     examples: list[Example] = []
     for name in files:
         try:
@@ -122,7 +127,9 @@ def read_examples(folder: Path, files: Sequence[str]) -> list[Example]:
                 for place, digest in enumerate(row["image_digests"])
             )
             answers = (row["answer"], *row["also_accepted"])
-            question = Question(row["question"], answers, tuple(row["choices"]), pictures)
+            key = row.get("grader") or ""
+            grader = (functions or {}).get(key) or Grader.of_key(key)
+            question = Question(row["question"], answers, tuple(row["choices"]), pictures, grader)
             targets = tuple(target["text"] for target in row["targets"])
             look_ups = tuple(
                 Example(Question(each["question"], (each["answer"],), (), pictures), Kind.PERCEPTION, (each["target"],))

@@ -13,6 +13,7 @@ from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.records import Reply, Route
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import read_examples, read_manifest
+from ..data.graders import checked_grader
 from ..data.seen_rows import SEEN_FILE, SeenRows
 from ..inference.engine import Engine, EngineOptions, choose_engine
 from ..inference.runner import replies_to, temperature_note
@@ -36,6 +37,8 @@ def evaluate(
     benchmarks: Paths = (),
     data: Paths = (),
     columns: Mapping[str, str] | None = None,
+    image_root: PathLike | None = None,
+    grader: str | None = None,
     limit: int | None = None,
     against: PathLike | None = None,
     random_routes: bool = False,
@@ -55,12 +58,15 @@ def evaluate(
     """Greedy answers to `benchmarks` and `data`, or else to the workspace's held-out rows. A rerun resumes.
 
     A checkpoint is compared with its base, or with the model `against`; "none" compares with nothing. Given only a
-    `judge`, this scores the stored answers that need one.
+    `judge`, this scores the stored answers that need one. `image_root` and `grader` are for `data`.
     """
     if limit is not None and limit < 1:
         raise UsageError("--limit must be at least 1.")
     if judge_servers and not judge:
         raise UsageError("With --judge-server, name its model with --judge.")
+    if (image_root is not None or grader is not None) and not data:
+        raise UsageError("--image-root and --grader are for --data. For the workspace's rows, give them to `ingest`.")
+    grader = None if grader is None else checked_grader(grader)
     layout, named = Layout.at(workspace), as_strings(benchmarks)
     named = list(dict.fromkeys(each for text in named for each in (BENCHMARKS if text == "all" else [text])))
     for text in named:
@@ -82,7 +88,10 @@ def evaluate(
         ask = engine.spec.asked(prompt, max_new_tokens, max_pixels)
         baseline = _baseline(engine.spec, against, ask, layout)
         eval_sets = [benchmark_eval_set(text, limit) for text in named]
-        eval_sets += [own_eval_set(text, columns or {}, limit, layout) for text in as_strings(data)]
+        eval_sets += [
+            own_eval_set(text, columns or {}, limit, layout, image_root=image_root, grader=grader)
+            for text in as_strings(data)
+        ]
         store = Store(layout, create=bool(eval_sets))
         evaluator = _Evaluator(store, engine, baseline, ask, random_routes)
         ids = [evaluator.evaluate(eval_set) for eval_set in eval_sets or [_default_eval_set(store, limit)]]
@@ -149,7 +158,11 @@ class _Evaluator:
         if note := temperature_note(self.store, answers[Role.MODEL][0]):
             notes.append(note)
         run_ids = {role: run.run_id for role, (run, _) in answers.items()}
-        evaluation_id = content_key(run_ids, eval_set.name, [item.question.sample_id for item in eval_set.items])[:12]
+        graders = sorted({item.question.grader.key for item in eval_set.items})
+        if own := list(filter(None, graders)):
+            notes.append(f"Graded by {' and '.join(key or 'the built-in grader' for key in graders)}.")
+        sample_ids = [item.question.sample_id for item in eval_set.items]
+        evaluation_id = content_key(run_ids, eval_set.name, sample_ids, *own)[:12]
         marks = [
             {"evaluation_id": evaluation_id, "role": role, "run_id": run.run_id, "seen": seen[place]}
             | _mark(eval_set, place, reply)
@@ -194,7 +207,7 @@ def _mark(eval_set: EvalSet, position: int, reply: Reply | None) -> Row:
         "variants": item.variants,
         "score": None,
         "grader_score": None,
-        **(verdicts(eval_set.rule, reply, item.key, question.text) if reply and eval_set.rule else {}),
+        **(verdicts(eval_set.rule, reply, item.key, question.text, question.grader) if reply and eval_set.rule else {}),
         "case_key": case_key(question.text, question.answers[0], reply.text) if reply and not eval_set.rule else None,
     }
 

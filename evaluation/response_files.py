@@ -6,28 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import GproError, RowError
+from ..core.records import Grader, Question
+from ..data.graders import checked_grader, grade_response, read_grader
 from ..data.readers.fields import Columns
 from ..data.readers.files import not_utf8
-from ..grading import Outcome, grade
+from ..grading import Outcome
 
 _COLUMNS = Columns({"image": "", "facts": ""})
 
 
-def grade_file(path: Path) -> Iterator[str | GproError]:
+def grade_file(path: Path, grader: str = "") -> Iterator[str | GproError]:
     """Each JSON line with `verdict`, `outcome` and `extracted` added, or what is wrong with it."""
+    chosen = read_grader(checked_grader(grader))
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
                 if line := line.strip():
                     try:
-                        yield _graded(line)
+                        yield _graded(line, chosen)
                     except RowError as error:
                         yield GproError(f"{path.name} line {number}: {error}")
     except UnicodeDecodeError as error:
         raise not_utf8(path) from error
 
 
-def _graded(line: str) -> str:
+def _graded(line: str, grader: Grader) -> str:
     try:
         record, as_typed = json.loads(line), json.loads(line, parse_float=str, parse_int=str)
     except (ValueError, RecursionError) as error:
@@ -37,11 +40,9 @@ def _graded(line: str) -> str:
     row, response = _COLUMNS.row(as_typed), as_typed.get("response")
     if not row.answers or "response" not in record or isinstance(response, dict | list):
         raise RowError("it needs an `answer` and a `response` of text")
-    result = grade(
+    result = grade_response(
+        Question(row.question, row.answers, row.choices, grader=grader),
         "" if response is None else str(response),
-        row.answers,
-        choices=row.choices,
-        question=row.question,
         truncated=record.get("finish_reason") == "length",
     )
     if result.outcome is Outcome.UNGRADED:

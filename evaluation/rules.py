@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from ..core.records import Reply
+from ..core.records import BUILT_IN, Grader, Question, Reply
+from ..data.graders import grade_response
 from ..grading import Grade, Outcome, grade
 from ..grading.markup import plain, tidy
+from ..grading.named_rules import edit_distance
 from ..grading.quantities import as_quantity
 from ..grading.sentences import MAX_PASSAGE
 from ..grading.statements import Form, find_statements
@@ -54,9 +56,10 @@ def by_grader(reply: Reply, key: Key, question: str) -> bool:
     return _graded(reply, key, question).correct
 
 
-def verdicts(rule: Rule, reply: Reply, key: Key, question: str) -> dict[str, float]:
+def verdicts(rule: Rule, reply: Reply, key: Key, question: str, grader: Grader = BUILT_IN) -> dict[str, float]:
     """The rule's score, with the grader's beside it if that is another rule. Neither, if the grader failed."""
-    if (graded := _graded(reply, key, question)).outcome is Outcome.UNGRADED:
+    asked = Question(question, key.answers, key.choices, grader=grader)
+    if (graded := grade_response(asked, reply.text, truncated=reply.truncated)).outcome is Outcome.UNGRADED:
         return {}
     if rule is by_grader:
         return {"score": float(graded.correct)}
@@ -71,15 +74,6 @@ def mathvision(reply: Reply, key: Key, question: str) -> bool:
     return is_same(given, gold) or is_same(given, option)
 
 
-def _edit_distance(first: str, second: str) -> int:
-    row = list(range(len(second) + 1))
-    for down, ours in enumerate(first, 1):
-        above, row = row, [down]
-        for across, theirs in enumerate(second):
-            row.append(min(above[across + 1] + 1, row[-1] + 1, above[across] + (ours != theirs)))
-    return row[-1]
-
-
 def mathvista(reply: Reply, key: Key, question: str) -> bool:
     gold, graded = key.answers[0], _graded(reply, key, question)
     if key.choices:
@@ -87,7 +81,7 @@ def mathvista(reply: Reply, key: Key, question: str) -> bool:
         picked = [option for letter, option in options if _graded(reply, key, question, (letter,))]
         if picked or not (extracted := graded.extracted or ("" if reply.truncated else reply.text)):
             return gold in picked
-        return gold == min(key.choices, key=lambda option: _edit_distance(extracted[:MAX_PASSAGE], option))
+        return gold == min(key.choices, key=lambda option: edit_distance(extracted[:MAX_PASSAGE], option))
     if key.kind not in ("integer", "float"):
         return graded.correct
     if (number := _number(graded.extracted)) is None or _FORMULA.search(graded.extracted or ""):

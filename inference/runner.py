@@ -14,10 +14,11 @@ from ..core.console import Progress
 from ..core.iterables import batched
 from ..core.locks import claim
 from ..core.records import Question, Reply
-from ..grading import grader_version
+from ..data.graders import grades_key, read_grader
 from ..store.database import Store, fetch_rows
 from ..store.reuse import reuse_greedy_answers, share_labels
 from ..store.runs import Purpose, Run, save_run
+from ..store.sources import read_sources
 from ..store.spool import Row
 from .tasks import GREEDY, Answer, Attempt, Backend, Skip, Task
 
@@ -145,11 +146,12 @@ _UNGRADED = """
 SELECT run_id, input_id, rollout, sample_id
 FROM (SELECT run_id, input_id, rollout FROM responses SEMI JOIN (FROM runs WHERE purpose = 'mine') USING (run_id))
 JOIN sample_index USING (input_id)
-ANTI JOIN (FROM grades WHERE grader = $grader) USING (run_id, sample_id, rollout)
+JOIN (SELECT unnest($sources::VARCHAR[]) AS source, unnest($graders::VARCHAR[]) AS grader) USING (source)
+ANTI JOIN grades USING (run_id, sample_id, rollout, grader)
 """
 
 _WITH_TEXT = f"""
-SELECT run_id, rollout, sample_id, response, finish_reason, question, choices, answer, also_accepted
+SELECT run_id, rollout, sample_id, source, response, finish_reason, question, choices, answer, also_accepted
 FROM ({_UNGRADED}) JOIN responses USING (run_id, input_id, rollout) JOIN samples USING (sample_id)
 """
 
@@ -157,7 +159,8 @@ FROM ({_UNGRADED}) JOIN responses USING (run_id, input_id, rollout) JOIN samples
 def regrade(store: Store) -> int:
     """Bring every mined response's grade and labels up to date; return how many responses had to be graded."""
     share_labels(store)
-    parameters = {"grader": grader_version()}
+    graders = {name: read_grader(record.grader) for name, record in read_sources(store).items()}
+    parameters = {"sources": list(graders), "graders": list(map(grades_key, graders.values()))}
     if not store.rows(f"{_UNGRADED} LIMIT 1", parameters):
         return 0
     stale = store.snapshot(_WITH_TEXT, parameters)
@@ -165,7 +168,8 @@ def regrade(store: Store) -> int:
         for rows in batched(stale.rows, 2000):
             grades = []
             for row in rows:
-                question = Question(row["question"], (row["answer"], *row["also_accepted"]), tuple(row["choices"]))
+                answers = (row["answer"], *row["also_accepted"])
+                question = Question(row["question"], answers, tuple(row["choices"]), grader=graders[row["source"]])
                 attempt = Attempt.graded(question, row["rollout"], Reply(row["response"], row["finish_reason"], None))
                 grades.append(attempt.grade_row(row["run_id"], row["sample_id"]))
             store.write(grades=grades)

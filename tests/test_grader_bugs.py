@@ -37,8 +37,7 @@ def test_mining_sets_the_row_aside_until_the_grader_is_mended(data, server, quer
     assert query("SELECT count(*) FROM attempts") == [(4 + 2 * 4,)]
 
     monkeypatch.setattr("gpro_data.grading.grader._visible_part", lambda response: response.replace("bug", "2"))
-    for module in ("tasks", "runner"):
-        monkeypatch.setattr(f"gpro_data.inference.{module}.grader_version", lambda: "mended")
+    monkeypatch.setattr("gpro_data.data.graders.grader_version", lambda: "mended")
     run = gpro_data.mine("m", data, servers=[server.url]).run
     assert (run.solved, run.failed, run.skipped) == (2, 2, {})
 

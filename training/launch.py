@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,6 +50,7 @@ def launch(plan: TrainPlan, count: int) -> None:
         "model": plan.model.location,
         "curriculum": str(plan.curriculum),
         "config": plan.config.model_dump(mode="json"),
+        "graders": list(plan.given_graders),
         "log_level": _PACKAGE_LOG.getEffectiveLevel(),
     }
     shared = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
@@ -102,16 +104,16 @@ def _end_with_the_launcher() -> None:
     os._exit(1)
 
 
-def _work(folder: Path, job: dict[str, object]) -> int:
+def _work(folder: Path, job: dict[str, Any]) -> int:
     threading.Thread(target=_end_with_the_launcher, daemon=True).start()
     environment = read_environment()
     _PACKAGE_LOG.setLevel(logging.ERROR)  # The launcher has already said what there is to say of the plan.
     _PACKAGE_LOG.addHandler(MessageHandler())
     try:
         config = TrainConfig.model_validate(job["config"])
-        plan = make_plan(Layout.at(str(job["workspace"])), str(job["model"]), str(job["curriculum"]), config)
+        plan = make_plan(Layout.at(job["workspace"]), job["model"], job["curriculum"], config, job["graders"])
         if environment.rank == 0:
-            _PACKAGE_LOG.setLevel(int(str(job["log_level"])))
+            _PACKAGE_LOG.setLevel(job["log_level"])
         if on_gpu := pick_device().type == "cuda":
             torch.cuda.set_device(environment.rank)
         dist.init_process_group(

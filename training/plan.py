@@ -2,14 +2,17 @@
 
 import json
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import GproError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
+from ..core.records import Grader
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import Manifest, read_manifest
+from ..data.graders import functions_for
 from ..grading import grader_version
 from ..models.catalog import ModelSpec, resolve_model
 from ..models.checkpoint import read_checkpoint_description
@@ -32,13 +35,15 @@ class TrainPlan:
     ask: AskSettings
     config: TrainConfig
     layout: Layout
+    functions: Mapping[str, Grader]  # What stands for each grading function that the curriculum names, by its key.
+    given_graders: Sequence[str]
 
     def _key(self, *unrelated: str) -> str:
         config = self.config.model_dump(exclude={"runtime", "model", *unrelated})
         if "reward" in unrelated:
             config["without"] = [name for name in self.config.without if name != "calibration"]
         else:
-            config["grader"] = grader_version()
+            config["grader"] = " ".join([grader_version(), *(each.key for each in self.functions.values())])
         return content_key(ALGORITHM_VERSION, self.manifest.id, self.model.identity, self.ask.model_dump(), config)[:10]
 
     @property
@@ -55,11 +60,18 @@ class TrainPlan:
         return self.layout.checkpoints.folder / f"gpr-{self._key()}"
 
 
-def make_plan(layout: Layout, model: PathLike | None, curriculum: PathLike | None, config: TrainConfig) -> TrainPlan:
+def make_plan(
+    layout: Layout,
+    model: PathLike | None,
+    curriculum: PathLike | None,
+    config: TrainConfig,
+    graders: Sequence[str] = (),
+) -> TrainPlan:
     folder = layout.curricula.latest() if curriculum is None else Path(curriculum).expanduser().resolve()
     if folder is None:
         raise GproError(f"{layout.root} has no curriculum. Run `gpro-data build-curriculum`, or give --curriculum.")
     manifest = read_manifest(folder, layout)
+    functions = functions_for(manifest.graders, graders, layout)
     if model is None and manifest.model_key and not Path(manifest.model).is_absolute():
         raise UsageError(f"The mined model was a folder called {manifest.model}. Give its folder or hub id as --model.")
     if model is None and Path(manifest.model).is_absolute() and not Path(manifest.model).exists():
@@ -75,7 +87,7 @@ def make_plan(layout: Layout, model: PathLike | None, curriculum: PathLike | Non
         log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
         ask = ask.model_copy(update={"image_fit": own_fit})
     config = with_defaults_for(config, manifest.rows, _hidden_size(spec.base or spec))
-    return TrainPlan(folder, manifest, spec, ask, config, layout)
+    return TrainPlan(folder, manifest, spec, ask, config, layout, functions, graders)
 
 
 def _hidden_size(model: ModelSpec) -> int:

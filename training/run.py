@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..core.environment import read_environment
 from ..core.errors import UsageError
-from ..core.layout import Layout, PathLike
+from ..core.layout import Layout, PathLike, as_strings
 from ..models.checkpoint import TrainOutcome, read_checkpoint_description
 from ..models.loader import ModelLoader
 from .config import TrainConfig, read_config
@@ -43,12 +43,14 @@ def train(
     tune: str | None = None,
     lora_vision: bool | None = None,
     without: Sequence[str] = (),
+    grader: str | Sequence[str] | None = None,
     processes: int | None = None,
     loader: ModelLoader | None = None,
 ) -> TrainResult:
     """Fine-tune on a curriculum's targets, run `steps` of PPO, and keep the stage that validates best. A rerun resumes.
 
-    `processes` defaults to one for each GPU. Under torchrun or Slurm, call this in every process.
+    `processes` defaults to one for each GPU. Under torchrun or Slurm, call this in every process. `grader` is
+    FILE.py:FUNCTION, for a curriculum that is graded by a function which this workspace does not know.
     """
     if not isinstance(config, TrainConfig):
         config = TrainConfig() if config is None else read_config(config)
@@ -59,7 +61,7 @@ def train(
     if processes is not None and processes < 1:
         raise UsageError("--processes must be at least 1.")
     check_trackers(config.runtime.trackers)
-    plan = make_plan(Layout.at(workspace), model, curriculum, config)
+    plan = make_plan(Layout.at(workspace), model, curriculum, config, as_strings(grader or ()))
     if plan.checkpoint.is_dir():
         log.info("This run is already finished.")
     else:

@@ -42,8 +42,8 @@ _SAVING_SHARE = 0.1
 
 
 def fit(plan: TrainPlan, loader: ModelLoader | None) -> None:
-    examples = read_examples(plan.curriculum, plan.manifest.files["train"])
-    validation = read_examples(plan.curriculum, plan.manifest.files.get("validation", []))
+    examples = read_examples(plan.curriculum, plan.manifest.files["train"], plan.functions)
+    validation = read_examples(plan.curriculum, plan.manifest.files.get("validation", []), plan.functions)
     with (
         join_process_group(shards=plan.config.tune == "full") as processes,
         _claimed(processes, plan.ppo_folder, "This training run"),

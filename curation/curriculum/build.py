@@ -18,6 +18,7 @@ from ...core.layout import Layout, PathLike
 from ...core.model_places import note_place
 from ...core.records import Fact, Kind
 from ...data.curriculum_folder import Decontamination, Manifest, Order, TargetStyle
+from ...data.graders import note_function, read_grader
 from ...data.readers.published import PUBLICATIONS
 from ...evaluation.benchmarks import Benchmark
 from ...inference.runner import regrade
@@ -27,11 +28,11 @@ from ...store.database import Store, fetch_rows
 from ...store.runs import Run, mined_run
 from ...store.sources import QuestionMaker, SourceRecord, read_sources
 from ..sources.ingest import mend_sources
-from .exports import EXPORTS
+from .exports import EXPORTS, check_exportable
 from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, select_rows
 from .splits import adopt_earlier_sides, fix_sides, validation_ids, with_sides
 from .targets import Material, Student, choose_targets, look_ups
-from .writing import Entry, export_names, shard_names, write_curriculum
+from .writing import Entry, export_names, graders_of, shard_names, write_curriculum
 
 log = logging.getLogger(__name__)
 
@@ -173,6 +174,8 @@ def _build(store: Store, run: Run, request: _Request, loader: ModelLoader | None
         fix_sides(database, pool)
     ids = {"train": selection.sample_ids, "validation": validation_ids(pool)}
     chosen = pool.filter(pl.col("sample_id").is_in([*ids["train"], *ids["validation"]])).drop("place")
+    records = read_sources(store)
+    check_exportable(request.formats, {read_grader(records[name].grader) for name in chosen["source"].unique()})
     student, sampled = Student(store, run, loader), training_side.sort("place", "sample_id").head(_SAMPLE_ROWS)
     by_id = _entries(store, run, chosen, sampled, request.targets, student)
     notes = list(selection.notes)
@@ -183,9 +186,10 @@ def _build(store: Store, run: Run, request: _Request, loader: ModelLoader | None
         )
     splits = {split: [by_id[sample_id] for sample_id in each] for split, each in ids.items() if each}
     used = {entry.source for entry in by_id.values()}
-    sources = {
-        public_name(name): record for name, record in sorted(read_sources(store).items()) if public_name(name) in used
-    }
+    sources = {public_name(name): record for name, record in sorted(records.items()) if public_name(name) in used}
+    functions = [grader for grader in graders_of(splits) if grader.is_function]
+    if request.formats:
+        notes += [f"Each export's reward.py holds a copy of the whole file of {each.name}." for each in functions]
     manifest = _manifest(run, request, splits, sources, notes)
     for note in manifest.notes:
         log.warning(note)
@@ -194,6 +198,8 @@ def _build(store: Store, run: Run, request: _Request, loader: ModelLoader | None
     if request.out is not None:
         folder = Path(request.out).expanduser().resolve()
     note_place(store.layout.root, manifest.model_key, run.location)
+    for grader in functions:
+        note_function(store.layout, grader)
     write_curriculum(folder, manifest, splits)
     shelf.set_latest(folder)
     return CurriculumResult(folder, manifest)
@@ -249,6 +255,7 @@ def _manifest(
         exports={format: export_names(format, splits) for format in request.formats},
         target_origins=dict(Counter(e.targets[0].origin if e.targets else "none" for e in entries).most_common()),
         look_ups=sum(len(entry.look_ups) for entry in distinct.values()),
+        graders=[grader.key for grader in graders_of(splits) if grader.key],
     )
 
 

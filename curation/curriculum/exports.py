@@ -7,7 +7,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
 from string import ascii_uppercase
@@ -16,8 +16,10 @@ from typing import Any
 import pyarrow as pa
 from PIL import Image
 
-from ...core.records import Message, Picture, Question
+from ...core.errors import UsageError
+from ...core.records import Grader, Message, Picture, Question
 from ...core.settings import AskSettings
+from ...data.graders import function_of
 from ...data.images.pixels import image_to_send
 from ...grading import grade
 from ...prompts.templates import builtin_template, student_message
@@ -27,7 +29,7 @@ Row = dict[str, Any]
 _TEXTS = pa.list_(pa.string())
 _CHAT = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 _FILES = pa.list_(pa.struct([("bytes", pa.binary())]))
-_FOR_GRADING = [("question", pa.string()), ("choices", _TEXTS), ("also_accepted", _TEXTS)]
+_FOR_GRADING = [("question", pa.string()), ("choices", _TEXTS), ("also_accepted", _TEXTS), ("grader", pa.string())]
 # Tells the datasets library to decode this column as images.
 DECODED_IMAGES = {
     "huggingface": json.dumps({"info": {"features": {"images": {"_type": "List", "feature": {"_type": "Image"}}}}})
@@ -85,6 +87,17 @@ class Export:
     usage: str = ""  # Its README.md, with places for the validation split and the token limits.
 
 
+def check_exportable(formats: Collection[str], graders: Collection[Grader]) -> None:
+    if "easyr1" not in formats:
+        return
+    limit = "EasyR1 shows a reward only the response and the gold"
+    if len(graders) > 1:
+        raise UsageError(f"{limit}, so all rows need the same --grader. Use --format verl or trl.")
+    for grader in graders:
+        if grader.is_function and function_of(grader).wants - {"extracted"}:
+            raise UsageError(f"{limit}, and {grader.name} takes the question or options. Use --format verl or trl.")
+
+
 def most_prompt_tokens(question: Question, ask: AskSettings, images: Sequence[Row]) -> int:
     """An upper bound that needs no tokenizer, since no token is shorter than a byte."""
     tokens = _TEMPLATE_TOKENS + len(student_message(ask.prompt, question).text.encode())
@@ -104,7 +117,12 @@ def _images(question: Question, ask: AskSettings) -> list[Row]:
 
 
 def _for_grading(question: Question) -> Row:
-    return {"question": question.text, "choices": question.choices, "also_accepted": question.answers[1:]}
+    return {
+        "question": question.text,
+        "choices": question.choices,
+        "also_accepted": question.answers[1:],
+        "grader": question.grader.key,
+    }
 
 
 def _trl_row(question: Question, ask: AskSettings, about: Row) -> Row:
@@ -129,7 +147,7 @@ def _verl_row(question: Question, ask: AskSettings, about: Row) -> Row:
 
 def _easyr1_row(question: Question, ask: AskSettings, about: Row) -> Row:
     """EasyR1 adds an instruction of its own, and shows its reward only the gold: for options, that is the letter."""
-    letters = ascii_uppercase[: len(question.choices)]
+    letters = "" if question.grader.is_function else ascii_uppercase[: len(question.choices)]
     right = (each for each in letters if grade(f"\\boxed{{{each}}}", question.answers, choices=question.choices))
     return {
         "problem": _text(student_message(builtin_template("plain"), question), lambda: "<image>"),

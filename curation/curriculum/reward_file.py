@@ -4,10 +4,12 @@ The other trainers need versions of transformers that gpro-data cannot be instal
 standard library, so its source can travel with the rows.
 """
 
+from collections.abc import Sequence
 from importlib.resources import files
 from pprint import pformat
 
 from ...core.hashing import content_key
+from ...core.records import Grader
 
 _ROOT = __name__.partition(".")[0]
 
@@ -52,11 +54,13 @@ main = compute_score  # What EasyR1 calls when no name follows the path.
 '''
 
 
-def reward_file(function: str) -> str:
+def reward_file(function: str, graders: Sequence[Grader]) -> str:
     """The source of a file whose `compute_score` is this function of `export_rewards.py`."""
     root = files(_ROOT)
     sources = {"": "", ".curation": ""}
     sources[".curation.export_rewards"] = (root / "curation" / "export_rewards.py").read_text(encoding="utf-8")
+    chosen = {grader.key: (grader.name, grader.source) for grader in graders}
+    sources[".curation.export_rewards"] += f"\nGRADERS = {chosen!r}\n"
     for file in (root / "grading").iterdir():
         if file.name.endswith(".py"):
             sources[f".grading.{file.name[:-3]}".removesuffix(".__init__")] = file.read_text(encoding="utf-8")

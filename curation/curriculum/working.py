@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from ...core.records import Question
-from ...grading import grade
+from ...data.graders import grade_response
 from ...grading.markup import plain
 from ...grading.quantities import find_quantities
 from ...grading.sentences import SENTENCE_END
@@ -24,7 +24,7 @@ _MENTIONS_HINT = re.compile(r"(?i)\b(?:right answer|given answer|hint|told)\b")
 
 
 def is_right(response: str, question: Question) -> bool:
-    return grade(response, question.answers, choices=question.choices, question=question.text).correct
+    return grade_response(question, response).correct
 
 
 def is_bare(response: str) -> bool:

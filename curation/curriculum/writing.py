@@ -14,7 +14,7 @@ from ...core.console import Progress
 from ...core.errors import GproError
 from ...core.files import atomic_remove, atomic_write
 from ...core.iterables import batched
-from ...core.records import Kind, Question
+from ...core.records import Grader, Kind, Question
 from ...core.settings import AskSettings
 from ...data.curriculum_folder import CARD_FILE, MANIFEST_FILE, ROWS_PER_GROUP, SCHEMA, Manifest, read_manifest
 from ...data.images.pixels import image_to_share
@@ -42,7 +42,8 @@ class Entry:
 
     def columns(self) -> dict[str, Any]:
         """All but the images."""
-        return {
+        key = self.question.grader.key
+        return ({"grader": key} if key else {}) | {
             "sample_id": self.question.sample_id,
             "source": self.source,
             "category": self.category,
@@ -60,6 +61,10 @@ class Entry:
 
     def row(self) -> Row:
         return self.columns() | {"images": [{"bytes": image_to_share(picture)} for picture in self.question.pictures]}
+
+
+def graders_of(splits: Mapping[str, Sequence[Entry]]) -> list[Grader]:
+    return sorted({entry.question.grader for entries in splits.values() for entry in entries}, key=lambda g: g.key)
 
 
 def shard_names(split: str, rows: int) -> list[str]:
@@ -103,7 +108,7 @@ def _write_export(
 
     for split in splits:
         _write_rows(folder / f"{split}.parquet", export.schema, rows(split), progress)
-    (folder / "reward.py").write_bytes(reward_file(export.reward).encode())
+    (folder / "reward.py").write_bytes(reward_file(export.reward, graders_of(splits)).encode())
     if export.usage:
         validation = "validation" if "validation" in splits else "train"  # Both trainers insist on a file.
         usage = export.usage.format(validation=validation, prompt=longest, response=ask.max_new_tokens)

@@ -115,8 +115,7 @@ def test_a_corrected_gold_regrades_without_the_model_and_its_label_goes_stale(mi
 def test_a_changed_grader_regrades_stored_responses(mined, query, monkeypatch):
     from gpro_data.grading import Grade, Outcome
 
-    for module in ("inference.runner", "inference.tasks"):
-        monkeypatch.setattr(f"gpro_data.{module}.grader_version", lambda: "lenient")
+    monkeypatch.setattr("gpro_data.data.graders.grader_version", lambda: "lenient")
     monkeypatch.setattr("gpro_data.data.graders.grade", lambda *_, **__: Grade(Outcome.CORRECT, None))
     gpro_data.ingest()
     assert query("SELECT count(*) FROM failures") == [(0,)]

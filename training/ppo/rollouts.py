@@ -7,7 +7,8 @@ import torch
 
 from ...core.iterables import batched
 from ...core.records import Question
-from ...grading import Outcome, grade
+from ...data.graders import grade_response
+from ...grading import Outcome
 from ...models.backbone.prefill import Context
 from ...models.generation import Completion, Trace, decode
 from ...models.gpr.modules import RouteChoice
@@ -49,13 +50,7 @@ def roll_out(
         rows, seeds = [contexts[question] for _, question, _ in usable], [seed for _, _, seed in usable]
         completions = decode(policy, rows, seeds, temperature=temperature, max_new_tokens=cap)
         for (place, question, _), context, each in zip(usable, rows, completions, strict=True):
-            verdict = grade(
-                trainer.reader.tokenizer.text(each.tokens),
-                question.answers,
-                choices=question.choices,
-                question=question.text,
-                truncated=each.truncated,
-            )
+            verdict = grade_response(question, trainer.reader.tokenizer.text(each.tokens), truncated=each.truncated)
             if verdict.outcome is not Outcome.UNGRADED:
                 rollouts[place] = Rollout(
                     question, context.length, each.tokens, each.trace, verdict.correct, each.truncated
