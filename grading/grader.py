@@ -8,15 +8,14 @@ from .golds import readers_for
 from .markup import plain, tidy
 from .named_rules import NAMED_RULES, Comparison, RuleReader
 from .prose import read_prose
+from .quantities import as_quantity
 from .questions import Question, read_question
+from .replies import visible_part
 from .result import Grade, Outcome, Reader, Reading
 from .sentences import MAX_PASSAGE, REFUSAL, split_sentences
-from .statements import Form, Statement, alternatives, find_statements
+from .statements import Form, Statement, alternatives, begins_another_answer, find_statements
 
 log = logging.getLogger(__name__)
-
-_MAX_RESPONSE = 40_000
-_END_OF_THOUGHT = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 
 
 def grade(
@@ -53,7 +52,7 @@ def _grade(
     truncated: bool,
     compare: Comparison | None,
 ) -> Grade:
-    text = _visible_part(response)
+    text = visible_part(response)
     result = Grade(Outcome.NO_ANSWER)
     for gold in golds:
         readers = readers_for(gold, choices, asked)
@@ -72,22 +71,31 @@ def _grade(
     return result
 
 
-def _visible_part(response: str) -> str:
-    """The tidied response, without a finished train of thought or the middle of an enormous text."""
-    if len(response) > _MAX_RESPONSE:
-        response = f"{response[: _MAX_RESPONSE // 4]}\n{response[-_MAX_RESPONSE * 3 // 4 :]}"
-    text = tidy(response)
-    return _END_OF_THOUGHT.split(text)[-1].strip() or text
-
-
 def _read(text: str, reader: Reader, question: Question, truncated: bool) -> Reading | None:
-    for group in find_statements(text, complete_only=truncated):
+    groups = find_statements(text, complete_only=truncated)
+    if groups and begins_another_answer(text[groups[0][-1].end :]):
+        return None
+    for group in map(_without_working, groups):
         if reading := _read_group(text, group, reader, question):
             return reading
         if any(statement.form is not Form.PHRASE or REFUSAL.search(statement.text) for statement in group):
             shown = plain(group[-1].text[:MAX_PASSAGE])
             return Reading(shown, False) if shown and not REFUSAL.search(shown) else None
     return None if truncated else read_prose(text, reader, question)
+
+
+def _without_working(group: list[Statement]) -> list[Statement]:
+    """A sum that stands beside its own value is working, and not a second answer."""
+    if len(group) == 1:
+        return group
+    # Without the spaces, 4-2 would be a range.
+    numbers = [as_quantity(re.sub(r"(?<=\d)-", " - ", plain(each.text[:MAX_PASSAGE]))) for each in group]
+    values = {number.value for number in numbers if number and not number.unworked}
+    return [
+        statement
+        for statement, number in zip(group, numbers, strict=True)
+        if not (number and number.unworked and number.value in values)
+    ]
 
 
 def _read_group(text: str, group: list[Statement], reader: Reader, question: Question) -> Reading | None:

@@ -9,7 +9,7 @@ from .numerals import with_digits
 from .quantities import Quantity, as_quantity, find_quantities, restates, same_quantity
 from .questions import Question
 from .result import Reading
-from .sentences import HEDGES, clauses
+from .sentences import HEDGES, NO_OPTION, clauses
 from .words import FILLER, words
 
 _ADVERB = "about|around|approximately|roughly|exactly|only|just|a total of|equal to|indeed|still|约"
@@ -20,13 +20,36 @@ _INTRODUCED = re.compile(
 )
 _OBLIQUE = re.compile(r"(?i)\b(?:in|for|at|of|by|from|on|per|each|the|step|row|figure|and|these|those|all) $")
 _DENIED = re.compile(rf"(?i)(?:\bnot|n't|\bthan|[<>≤≥≠±]|不是) ?(?:be )?{_ABOUT}$")
+# For a lower and an upper bound: the words before the number, those after it, and a question that asks for one.
+_BOUNDS = [
+    (
+        re.compile(rf"(?i)(?:{before}) ?{_ABOUT}$"),
+        re.compile(rf"(?i)(?: [a-z]+| ?[一-鿿]{{1,2}}){{0,2}}?,? ?(?:{after})"),
+        re.compile(rf"(?i){asked}"),
+    )
+    for before, after, asked in [
+        (
+            r"\b(?:at (?:the very )?least|a minimum of|over|above|upwards of|in excess of|exceeds)"
+            r"|(?:至少|最少|起码)[一-鿿]{0,3}|超过|[大多高]于",
+            r"(?:or|and) (?:more|above|over|higher|greater|up)(?:$|[,;)])|or more\b|at least$"
+            r"|\+(?:$| [a-z]{3})|以上|或更多",
+            r"\bat least\b(?! \W?\d)|\b(?:fewest|(?:minimum|least|smallest) (?:possible|number))\b|至少|最少",
+        ),
+        (
+            r"\b(?:at (?:the )?most|a maximum of|under|below)|(?:^|\b(?:is|are|was|were|be) )up to"
+            r"|(?:至多|最多)[有是为]?|不到|不足|[小少低]于",
+            r"(?:or|and) (?:less|fewer|below|under|lower)(?:$|[,;)])|or (?:less|fewer)\b|at most$|以下|以内|或更少",
+            r"\bat most\b(?! \W?\d)|\b(?:up to how|(?:maximum|greatest|largest) (?:possible|number))\b|至多|最多",
+        ),
+    ]
+]
 _IS_SUBJECT = re.compile(r" (?:is|are|was|were)\b")
 _IS_OPERAND = re.compile(r"(?:(?!\b(?:is|are|was|and|at|when|for|if)\b)[^,;])*[=≈]| ?[<>≤≥±]")
 _LISTS = re.compile(r"(?i)(?:[ ,;/&|~()\[\]{}\\-]|\b(?:and|to|then)\b|[和到至]|\b[a-z] ?=)*")
 _PHRASE_BREAK = re.compile(r"(?i), |; |\b(?:and|but)\b")
 _SUMS_UP = re.compile(r"(?i)\b(?:total|altogether|in all|left|remain\w*|sum|difference)\b|共")
 _NONE = re.compile(
-    r"(?i)^none\b(?! of the (?:above|options|choices|given))|^no (?=[a-z]+s\b|one\b)"
+    rf"(?i)^(?!{NO_OPTION})none\b|^no (?=[a-z]+s\b|one\b)"
     r"|(?:(?<=there are )|(?<=there is )|(?<=there were )|(?<=has )|(?<=have ))(?:no|none)\b"
 )
 _WHOLE_FRACTIONS = {
@@ -59,7 +82,7 @@ class NumberReader:
 def pick_number(text: str, question: Question, stated: bool) -> tuple[str, tuple[Quantity, ...]] | None:
     """A plain passage's answer, and the forms that it takes there: none for a hedge or a list."""
     whole = as_quantity(_WHOLE_FRACTIONS.get(text.lower(), text))
-    if whole and not whole.label:
+    if whole and not whole.label and not _is_a_bound(text, whole, question):
         return text, (whole,)
     text = _NONE.sub("0 ", with_digits(text)).replace("  ", " ")
     for clause in clauses(text, stated=stated):
@@ -73,12 +96,23 @@ def pick_number(text: str, question: Question, stated: bool) -> tuple[str, tuple
             continue
         best = max(scores, key=lambda index: (scores[index], index))
         chosen = quantities[best]
+        if _is_a_bound(clause, chosen, question):
+            return clause, ()
         tied = [quantities[index] for index, score in scores.items() if score == scores[best]]
         forms = (*tied, *_offered_with(clause, quantities, best), *_offered_after(text, clause))
         if all(form is chosen or restates(form, chosen) for form in forms):
             return clause[chosen.start : chosen.end], forms
         return clause, ()
     return None
+
+
+def _is_a_bound(clause: str, quantity: Quantity, question: Question) -> bool:
+    """A bound such as "at least 3" is not 3, unless the question asks for the least."""
+    return any(
+        (before.search(clause[: quantity.start][-30:]) or after.match(clause, quantity.end))
+        and not asked.search(with_digits(question.asking))
+        for before, after, asked in _BOUNDS
+    )
 
 
 def _score(clause: str, quantity: Quantity, question: Question, stated: bool) -> float | None:

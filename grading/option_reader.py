@@ -9,7 +9,7 @@ from .markup import plain
 from .quantities import as_quantity
 from .questions import Question
 from .result import Reader, Reading
-from .sentences import HEDGE, clauses
+from .sentences import HEDGE, NO_OPTION, clauses
 
 _ALONE = r"(?![A-Za-z0-9'_^])"
 _NOUN = r"(?i:option|choice|answer|letter)s?:?[ ]|选项?[ ]?"
@@ -189,4 +189,21 @@ class OptionReader:
         return frozenset(kept) or letters
 
     def _reader(self, letter: str) -> Reader:
-        return free_form_reader(self.options[letter], self.question, among_options=True)
+        reader = free_form_reader(self.options[letter], self.question, among_options=True)
+        if self.options[letter].lower() != "none":
+            return reader
+        is_a_count = any(map(as_quantity, self.options.values()))
+        return _NoneReader(reader, free_form_reader("0", self.question) if is_a_count else None)
+
+
+@dataclass(frozen=True, slots=True)
+class _NoneReader:
+    """For the option "None". Among numbers it is `zero`, and "none of the above" rejects it with the others."""
+
+    word: Reader
+    zero: Reader | None
+
+    def read(self, passage: str, *, stated: bool) -> Reading | None:
+        if re.search(NO_OPTION, passage, re.IGNORECASE):
+            return Reading(passage, False)
+        return (self.zero and self.zero.read(passage, stated=stated)) or self.word.read(passage, stated=stated)

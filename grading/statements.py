@@ -11,7 +11,7 @@ _MAX_STATEMENTS = 24
 _BOX = re.compile(r"\\(?:boxed|fbox)\b ?|(?<![a-z\\])boxed(?=\{)")
 _BRACE = re.compile(r"(?<!\\)[{}]")
 _UNBRACED = re.compile(r"[^\s$]+")
-_TAG = re.compile(r"<(answer|final_answer|conclusion)>|<\|begin_of_box\|>", re.IGNORECASE)
+_TAG = re.compile(r"<(answer|final_answer|conclusion)>", re.IGNORECASE)
 _PHRASE = re.compile(
     r"""(?: \b(?:answer|(?:correct|right|best|closest|final)\ (?:option|choice|letter)(?:\ letter)?)s?
             (?:\ (?:to|for|from|among|here|in|with|based|that)\b[^.:\n]{0,80}?)?
@@ -41,6 +41,7 @@ _ALTERNATIVE_BEFORE = re.compile(
     rf"(?i)(\$[^$]+\$|\\\(.+\\\)|(?<!\S)[^\s,]+(?: [a-z]+)?)"
     rf"[ ,]{{0,3}}(?:\bor|或者?)(?: maybe)?{_DECORATION}{{0,8}}$"
 )
+_REPEATS = re.compile(rf"(?i)(?:{_DECORATION}|#|\b(?:so|thus|therefore|hence|the|final|answer|is)\b)*+")
 _STEP = re.compile(r"[0-9]+\. [^0-9]")
 _REJECTED = re.compile(rf"(?i)(?:\bnot|n't|rather than|instead of){_DECORATION}{{1,8}}$")
 
@@ -79,6 +80,12 @@ def find_statements(response: str, *, complete_only: bool) -> list[list[Statemen
         else:
             groups.append([statement])
     return groups[::-1]
+
+
+def begins_another_answer(rest: str) -> bool:
+    """Whether the text after the last answer goes on, and then opens a box or tag that it never fills."""
+    opened = [statement.start for statement in (*_boxes(rest), *_tags(rest)) if not statement.complete]
+    return bool(opened) and not _REPEATS.fullmatch(rest, 0, min(opened))
 
 
 def alternatives(response: str, group: list[Statement]) -> list[str]:
@@ -131,8 +138,7 @@ def _closing_brace(response: str, opening: int) -> int | None:
 def _tags(response: str) -> list[Statement]:
     found = []
     for tag in list(_TAG.finditer(response))[-_MAX_STATEMENTS:]:
-        closer = f"</{tag[1]}>" if tag[1] else "<|end_of_box|>"
-        close = re.compile(re.escape(closer), re.IGNORECASE).search(response, tag.end())
+        close = re.compile(f"</{tag[1]}>", re.IGNORECASE).search(response, tag.end())
         text_end, end = close.span() if close else (len(response), len(response))
         if not _TAG.search(response, tag.end(), text_end):
             found.append(Statement(response[tag.end() : text_end], Form.TAG, tag.start(), end, bool(close)))

@@ -20,6 +20,14 @@ _VERDICT = re.compile(
                 | (?:^|(?<=statement\ is\ ))(?:in)?correct\b(?!\ \w)
                 | (?:^|(?<=[ ,或]))(?:是的?|不是|不?对|否|错误?|不?正确)(?=$|[ ,或]) )"""
 )
+# A verdict's word that is part of something else.
+_NO_VERDICT = re.compile(
+    r"""(?ix) \b(?:no|yes|true|false)-(?=[a-z])(?!(?:no|yes|or|one|it|there|the)\b)        # no-parking
+      | (?<=[ (])no\.(?=\ ?[0-9]|\ of\b) | \bno\ doubt\b                                  # No. 14
+      | (?:(?<=\ba\ )|(?<=["']))(?:no|true|false)\ (?!statement|claim|\w+\ (?:is|are)\b)(?=\w)  # a No Entry sign
+      | \b(?:says|saying|reads|reading|marked|labell?ed|word)\ ["'](?:no|yes)\b"""
+)
+_ADDED_DENIAL = re.compile(r"(?i),? (?:with|and|but) (?:has |there (?:is|are) )?no [^,;]+")
 _UNDECIDED = re.compile(r"(?i)\b(?:whether|if|unclear)\b")
 _EMPHATIC = re.compile(r"(?i)\b(?:does|do|did)(?: not|n't)? (\w+ \w+)")
 _SHORT_ANSWER = re.compile(r"(?i)(?:it|he|she|they|there) (?:is|are|was|were|does|do|did|has|can)(?: not|n't)?")
@@ -46,7 +54,7 @@ class YesNoReader:
     question: Question
 
     def read(self, passage: str, *, stated: bool) -> Reading | None:
-        text = plain(passage)
+        text = _NO_VERDICT.sub("", plain(passage))
         verdicts = list(_VERDICT.finditer(text))
         if verdicts and not _UNDECIDED.search(text[: verdicts[0].start()]):
             meanings = {
@@ -66,7 +74,9 @@ class YesNoReader:
     def _implied_by(self, clause: str) -> bool | None:
         if _UNDECIDED.search(clause) or REFUSAL.search(clause) or HEDGES.search(clause):
             return None
-        said, asked = words(clause), words(self.question.asking)
+        # "There is a bus with no passengers" denies nothing that was asked.
+        clause = _ADDED_DENIAL.sub(lambda added: added[0] if self.question.coverage(added[0]) else "", clause)
+        said, asked = words(clause), words(_NO_VERDICT.sub("", self.question.asking))
         if said == asked and self.question.asking.endswith("?"):
             return None
         affirms = _DENIALS.isdisjoint(said) == _DENIALS.isdisjoint(asked)

@@ -36,7 +36,7 @@ def test_mining_sets_the_row_aside_until_the_grader_is_mended(data, server, quer
     assert gpro_data.mine("m", data, servers=[server.url]).run == run
     assert query("SELECT count(*) FROM attempts") == [(4 + 2 * 4,)]
 
-    monkeypatch.setattr("gpro_data.grading.grader._visible_part", lambda response: response.replace("bug", "2"))
+    monkeypatch.setattr("gpro_data.grading.grader.visible_part", lambda response: response.replace("bug", "2"))
     monkeypatch.setattr("gpro_data.data.graders.grader_version", lambda: "mended")
     run = gpro_data.mine("m", data, servers=[server.url]).run
     assert (run.solved, run.failed, run.skipped) == (2, 2, {})

@@ -12,12 +12,12 @@ def raise_grader_bugs(monkeypatch):
 
 def break_grader(monkeypatch, trigger):
     """The grader fails on any response with `trigger` in it, and deals with that as it does in use."""
-    visible_part = grader._visible_part
+    visible_part = grader.visible_part
 
     def with_a_bug(response):
         if trigger in response:
             raise IndexError("a planted bug")
         return visible_part(response)
 
-    monkeypatch.setattr(grader, "_visible_part", with_a_bug)
+    monkeypatch.setattr(grader, "visible_part", with_a_bug)
     monkeypatch.setattr(grader.log, "exception", type(grader.log).exception.__get__(grader.log))
