@@ -133,7 +133,7 @@ def test_training_finds_a_function_only_through_the_user(mine, student, tmp_path
 def test_the_reward_and_validation_use_the_function(mined, _mined_once):
     write_rule("return True")
     gpro_data.ingest(_mined_once / "digits.jsonl", grader=OWN)
-    result = train(gpro_data.build_curriculum(targets="answers").folder, steps=1)
+    result = train(gpro_data.build_curriculum(targets="answers").folder, ppo={"steps": 1}, warm_start={"epochs": 0})
     assert {step["accuracy"] for step in (*result.ppo, *result.validation)} == {1}
 
 
