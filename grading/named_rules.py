@@ -70,6 +70,6 @@ class RuleReader:
 
     def _without_unit(self, text: str) -> str:
         quantity = as_quantity(text)
-        if quantity is None or quantity.value is None or quantity.unworked or abs(quantity.value) > 1e300:
+        if quantity is None or quantity.value is None or quantity.unworked or not -1e300 < quantity.value < 1e300:
             return text
         return f"{float(quantity.value):.15g}{'%' * self.gold.endswith('%')}"
