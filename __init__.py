@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .evaluation.scores import compare as compare
     from .models.assistant import load as load
     from .models.loader import ModelLoader as ModelLoader
+    from .pipeline.improve import improve as improve
     from .reporting.queries import sql as sql
     from .reporting.report import report as report
     from .reporting.status import status as status
@@ -36,6 +37,7 @@ _MODULES = {
     "compare": "evaluation.scores",
     "download": "curation.download",
     "evaluate": "evaluation.evaluate",
+    "improve": "pipeline.improve",
     "ingest": "curation.sources.ingest",
     "load": "models.assistant",
     "mine": "curation.mining",

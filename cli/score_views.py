@@ -11,16 +11,12 @@ from rich.text import Text
 from ..core.console import stderr
 from ..core.records import Reply, Route, leading_route
 from .terminal import as_text, print_table
-from .views import shares_text
+from .views import number_text, shares_text
 
 if TYPE_CHECKING:
     from ..evaluation.scores import Evaluation, Score
 
 _COLOURS = {Route.FAST: "", Route.PERCEPTION: "bold blue", Route.REASONING: "bold dark_orange"}
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
 
 
 def _accuracy(score: "Score") -> str:
@@ -46,9 +42,9 @@ def show_evaluations(results: Sequence["Evaluation"]) -> None:
                 [
                     _name(role, s),
                     _accuracy(s),
-                    _number(s.mean_tokens, ".1f"),
+                    number_text(s.mean_tokens, ".1f"),
                     shares_text(s.route_shares),
-                    _number(s.seconds_per_answer, ".2f"),
+                    number_text(s.seconds_per_answer, ".2f"),
                 ]
                 for role, s in result.scores.items()
             ),
@@ -65,7 +61,7 @@ def _show_side_by_side(results: Sequence["Evaluation"]) -> None:
         for column, result in enumerate(alike):
             for role, score in result.scores.items():
                 cells = rows.setdefault(_name(role, score), ["-"] * 2 * len(alike))
-                cells[2 * column : 2 * column + 2] = _accuracy(score), _number(score.mean_tokens, ".1f")
+                cells[2 * column : 2 * column + 2] = _accuracy(score), number_text(score.mean_tokens, ".1f")
         header = [name for result in alike for name in (f"{result.title}\nAcc.", "Len.")]
         print_table(["Model", *header], ([name, *cells] for name, cells in rows.items()))
 

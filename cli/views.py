@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.records import DIAGNOSES, Cause, diagnosed
+from ..models.checkpoint import public_name
 from .terminal import print_table
 
 if TYPE_CHECKING:
     from ..curation.curriculum.build import CurriculumResult
     from ..curation.mining import MineResult
+    from ..pipeline.improve import ImproveResult
     from ..reporting.status import Status
     from ..store.summaries import RunSummary, SourceSummary
     from ..training.run import TrainResult
@@ -38,6 +40,10 @@ def command(words: str, workspace: Path | None) -> str:
 
 def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def number_text(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
 
 
 def shares_text(shares: Sequence[float] | None) -> str:
@@ -155,6 +161,36 @@ def show_trained(result: "TrainResult", workspace: Path | None) -> None:
     print("Next:", command(f"evaluate --model {shlex.quote(short_path(result.checkpoint))}", workspace))
 
 
+def show_improved(result: "ImproveResult", workspace: Path | None) -> None:
+    """A few lines that can be forwarded."""
+    run, test, change = result.run, result.test, result.test.against_base
+    assert test.base is not None and change is not None
+    print(f"\n{public_name(run.model)} got {run.answered - run.solved:,} of {run.answered:,} questions wrong.", end=" ")
+    if total := diagnosed(run.causes):
+        perception = run.causes.get(Cause.PERCEPTION, 0) / total
+        print(
+            f"Of the {total:,} failures with a cause, {perception:.0%} were perception errors and {1 - perception:.0%} "
+            "reasoning errors (model-labelled)."
+        )
+    else:
+        print("No cause was found: probes need `facts` or a `description`, or give --teacher a model.")
+    print(
+        f"On {test.model.questions:,} test questions, accuracy went from {test.base.accuracy:.1%} to "
+        f"{test.model.accuracy:.1%}. That is {change.points:+.1f} points, with a 95% interval of {change.low:+.1f} to "
+        f"{change.high:+.1f}.\nResponses went from {test.base.mean_tokens:.1f} to {test.model.mean_tokens:.1f} tokens."
+    )
+    if test.seen:
+        print("The starting checkpoint was trained on these questions, so this is no fair test.")
+    if change.is_noise:
+        rows = result.test_rows_to_settle
+        print("The change cannot be told from noise." + (f" About {rows:,} test rows would settle it." if rows else ""))
+    for said in (result.rounds[0].outcome.note, *(each.outcome.stopped_early for each in result.rounds)):
+        if said:
+            print(said if said.endswith(".") else f"PPO stopped early, because {said}.")
+    print(f"Checkpoint: {short_path(result.checkpoint)}\nReport: {short_path(result.report)}")
+    print("Next:", command("export --out my-model", workspace))
+
+
 def show_status(status: "Status") -> None:
     print(f"Workspace: {status.workspace}\n")
     if status.sources:
@@ -165,6 +201,21 @@ def show_status(status: "Status") -> None:
             show_causes(status.runs[-1].causes)
     if status.spending or status.open_batches:
         print(f"Teachers: ${status.spending:,.2f} spent or reserved, {status.open_batches} batches open.")
+    if status.rounds:
+        print_table(
+            ["Round", "Checkpoint", "Curriculum", "Validation accuracy before", "After", "Tokens"],
+            (
+                [
+                    number,
+                    r.checkpoint,
+                    r.curriculum_id,
+                    *(number_text(a, ".1%") for a in (r.accuracy_before, r.accuracy)),
+                    number_text(r.length, ".1f"),
+                ]
+                for number, r in enumerate(status.rounds, 1)
+            ),
+            left=3,
+        )
     for name, path in (("Curriculum", status.curriculum), ("Checkpoint", status.checkpoint)):
         if path is not None:
             print(f"{name}: {short_path(path)}")

@@ -79,6 +79,10 @@ class Layout:
         return Shelf(self.root / "curricula")
 
     @property
+    def plans(self) -> Path:
+        return self.root / "plans"
+
+    @property
     def training(self) -> Path:
         return self.root / "training"
 

@@ -6,6 +6,7 @@ ROOT = Path(__file__).parent.parent
 # A package may import only from those after it.
 ORDER = [
     "cli",
+    "pipeline",
     "reporting",
     "curation",
     "attribution",

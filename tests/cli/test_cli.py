@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from gpro_data import TrainConfig
 from gpro_data.cli.options import parse_count
 from support.chat_server import completion
 from support.datasets import digit_rows, write_jsonl
@@ -37,20 +36,14 @@ def test_the_four_stages_pick_up_from_each_other(cli, student, tmp_path):
 
 def test_the_demo_ends_with_causes_a_comparison_and_what_to_type(cli, monkeypatch):
     """The whole loop on real weights."""
-    brief = TrainConfig().changed(warm_start={"epochs": 1}, ppo={"batch_size": 2, "rollouts": 4})
-    monkeypatch.setattr("gpro_data.cli.demo.QUICK", brief)
+    brief = {"warm_start": {"epochs": 1}, "ppo": {"steps": 1, "batch_size": 2, "rollouts": 4}}
+    monkeypatch.setattr("gpro_data.cli.improve_commands.DEMO_CONFIG", brief)
     outcome = cli("demo", "--charts", 4)
     assert outcome.code == 0, outcome.err
-    for expected in (
-        "perception",
-        "Held-out rows, 5 questions",
-        "Against smolvlm-256m",
-        "report.html",
-        "gpro-data mine",
-    ):
+    for expected in ("perception errors", "On 5 test questions", "95% interval", "report.html", "gpro-data improve"):
         assert expected in outcome.out
     (curriculum,) = Path("gpro-demo/curricula").glob("*/manifest.json")
-    assert list(json.loads(curriculum.read_text())["sources"]) == ["train"]
+    assert list(json.loads(curriculum.read_text())["sources"]) == ["train-4"]
     assert "Before and after" in Path("gpro-demo/report.html").read_text(encoding="utf-8")
 
 

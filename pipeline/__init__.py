@@ -1,0 +1,1 @@
+"""All the stages in one command."""

@@ -1,0 +1,113 @@
+import re
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpro_data
+from gpro_data.cli.improve_commands import parse_duration
+from gpro_data.inference.local import LocalBackend
+from gpro_data.pipeline import improve as module
+from gpro_data.pipeline.planning import Rows, Speeds, make_plan
+from gpro_data.training.ppo.algorithm import PPO
+from gpro_data.training.warm_start import WarmStart
+from support.datasets import digit_rows, write_jsonl
+from support.training import Killed, weights
+
+QUICK = gpro_data.TrainConfig().changed(warm_start={"epochs": 1}, ppo={"steps": 1, "batch_size": 2})
+SPEEDS = Speeds(image=0.5, mined_row=0.3, warm_row=0.15, gpr_row=0.1, ppo_question=1, hidden_size=576)
+
+
+def test_plain_rows_need_no_other_flag_and_the_stage_commands_go_on_from_there(cli, student, tmp_path, query):
+    rows = [{key: row[key] for key in ("question", "answer", "image")} for row in digit_rows(tmp_path, 24)]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    outcome = cli("improve", "--model", student, "--data", data, "--max-new-tokens", 12, "--time", "1s")
+    assert outcome.code == 0, outcome.err
+    assert re.search(r"The plan: mine (\d+) of \1 rows.*takes about 0:", outcome.err, re.DOTALL)
+    for said in (
+        "No cause was found",
+        "95% interval",
+        "tokens.",
+        "cannot be told from noise",
+        "Next: gpro-data export",
+    ):
+        assert said in outcome.out
+    ((tested, mined),) = query(
+        "SELECT count(*), count(*) FILTER (sample_id IN (SELECT sample_id FROM attempts)) FROM samples WHERE held_out"
+    )
+    assert f"On {tested} test questions" in outcome.out and mined == 0
+    assert gpro_data.status().next_command == "gpro-data report" and cli("build-curriculum").code == 0
+
+
+def test_two_rounds_that_are_killed_in_every_stage_end_as_an_unbroken_run_does(student, tmp_path, monkeypatch, float32):
+    data = write_jsonl(tmp_path / "rows.jsonl", [row | {"solution": None} for row in digit_rows(tmp_path, 12)])
+    test = write_jsonl(tmp_path / "test.jsonl", digit_rows(tmp_path, 4, first=12))
+    monkeypatch.setattr(module, "_improved", lambda outcome: True)
+
+    def run(workspace):
+        return gpro_data.improve(
+            student, data, test=test, rounds=2, prompt="plain", max_new_tokens=4, config=QUICK, workspace=workspace
+        )
+
+    unbroken, killed = run("unbroken"), set()
+
+    def kill_once(owner, name, stage):
+        real = getattr(owner, name)
+
+        def dying(*arguments, **options):
+            if (where := (stage(*arguments), (tmp_path / "broken/checkpoints/latest.txt").exists())) not in killed:
+                killed.add(where)
+                raise Killed
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, dying)
+
+    kill_once(LocalBackend, "work", lambda backend, run, *_: run.purpose)
+    kill_once(WarmStart, "step", lambda *_: "warm start")
+    kill_once(PPO, "step", lambda *_: "PPO")
+    resumed = None
+    while resumed is None:
+        with suppress(Killed):
+            resumed = run("broken")
+    assert {stage for stage, second in killed if second} == {"mine", "probe", "warm start", "PPO", "evaluate"}
+    torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
+    assert resumed.test.model.accuracy == unbroken.test.model.accuracy and resumed.run.causes == unbroken.run.causes
+    history = gpro_data.status(workspace="broken").rounds
+    assert [each.checkpoint for each in history] == [each.checkpoint.name for each in resumed.rounds]
+
+
+def test_rounds_end_when_validation_stops_improving_and_the_better_checkpoint_is_the_latest(
+    mined, student, monkeypatch
+):
+    verdicts = iter([True, False])
+    monkeypatch.setattr(module, "_improved", lambda outcome: next(verdicts))
+    result = gpro_data.improve(
+        student, "digits", rounds=5, prompt="plain", max_new_tokens=48, config=QUICK.changed(ppo={"steps": 0})
+    )
+    assert len(result.rounds) == 2
+    assert result.checkpoint == result.rounds[0].checkpoint and str(result.checkpoint) == gpro_data.status().checkpoint
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [(["--test", "rows.jsonl"], "same file"), (["--time", "soon"], "20m"), (["--teacher", "gpt-4"], "OPENAI_API_KEY")],
+)
+def test_mistakes_are_refused_before_anything_is_mined(cli, student, tmp_path, arguments, advice):
+    write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 8))
+    outcome = cli("improve", "--model", student, "--data", "rows.jsonl", *arguments)
+    assert outcome.code and advice in outcome.err and not gpro_data.status().runs
+
+
+@given(st.integers(50, 100_000), st.integers(1, 5), st.integers(1, 3), st.floats(600, 40_000))
+def test_a_plan_fits_its_budget_and_cuts_only_what_does_not_fit(count, per_image, rounds, budget):
+    pool, test = Rows(count, count // per_image), Rows(count // 4, count // 4 // per_image)
+    whole, plan = (make_plan("m", pool, test, SPEEDS, gpro_data.TrainConfig(), rounds, each) for each in (None, budget))
+    assert (whole.rows, whole.test_rows, whole.config) == (pool.count, test.count, gpro_data.TrainConfig())
+    needed, planned = (each.other_seconds + rounds * each.round_seconds for each in (whole, plan))
+    assert min(0.5 * budget, needed) <= planned * 1.001 and planned <= budget * 1.001
+
+
+def test_times_are_read_as_people_write_them():
+    assert [parse_duration(text) for text in ("90s", "20m", "20 min", "1.5h", "1h30m")] == [90, 1200, 1200, 5400, 5400]
