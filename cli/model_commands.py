@@ -9,6 +9,8 @@ import typer
 from .options import (
     AsJson,
     Column,
+    Grader,
+    ImageRoot,
     MaxNewTokens,
     MaxPixels,
     Ray,
@@ -47,6 +49,8 @@ def evaluate(
         list[str] | None, typer.Option(help="A file or hub id of your own. Repeatable. Default: the held-out rows.")
     ] = None,
     column: Column = None,
+    image_root: ImageRoot = None,
+    grader: Grader = None,
     limit: Annotated[
         int | None, typer.Option(parser=parse_count, metavar="COUNT", help="A fair sample of so many from each.")
     ] = None,
@@ -82,6 +86,8 @@ def evaluate(
         benchmarks=benchmark or (),
         data=data or (),
         columns=parse_columns(column),
+        image_root=image_root,
+        grader=grader,
         limit=limit,
         against=against,
         random_routes=random_routes,

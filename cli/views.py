@@ -57,6 +57,8 @@ def show_sources(sources: Sequence["SourceSummary"]) -> None:
     )
     notes = []
     for source in sources:
+        if source.layout:
+            notes.append(f"{source.source}: read as {source.layout}.")
         if source.rejected:
             notes.append(f"{source.source}: rejected {counted(source.rejected)} (see the view `rejects`).")
         if source.text_only:

@@ -59,7 +59,9 @@ FROM ask_errors e JOIN runs USING (run_id) JOIN sample_index i USING (input_id)
 ANTI JOIN (SELECT run_id, input_id FROM responses WHERE rollout = 0) USING (run_id, input_id)
 WHERE runs.purpose = 'mine'
 UNION ALL
-SELECT sample_id, runs.model, 'grader bug', 'A newer gpro-data grades the stored response.', source, position, run_id
+SELECT sample_id, runs.model, 'grader bug',
+    'Mend your --grader function, or upgrade gpro-data. The stored response is then graded again.',
+    source, position, run_id
 FROM grades JOIN runs USING (run_id) JOIN sample_index USING (sample_id)
 WHERE outcome = 'ungraded' AND rollout = 0 AND runs.purpose = 'mine';
 
