@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .reporting.report import report as report
     from .reporting.status import status as status
     from .training.config import TrainConfig as TrainConfig
-    from .training.export import export as export
+    from .training.export.build import export as export
     from .training.run import train as train
 
 _MODULES = {
@@ -38,7 +38,7 @@ _MODULES = {
     "compare": "evaluation.scores",
     "download": "curation.download",
     "evaluate": "evaluation.evaluate",
-    "export": "training.export",
+    "export": "training.export.build",
     "improve": "pipeline.improve",
     "ingest": "curation.sources.ingest",
     "load": "models.assistant",

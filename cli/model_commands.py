@@ -24,7 +24,7 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from ..training.export import ExportResult
+    from ..training.export.build import ExportResult
 
 app = typer.Typer()
 Checkpoint = Annotated[str, typer.Option(help="A checkpoint, `latest`, an alias, a hub id or a folder.")]
@@ -153,7 +153,7 @@ def export(
     workspace: Workspace = None,
 ) -> None:
     """Write a checkpoint as a standard model that runs without gpro-data."""
-    from ..training.export import export
+    from ..training.export.build import export
     from . import terminal
 
     result = export(model, format=format, out=out, workspace=workspace)

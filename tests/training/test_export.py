@@ -20,8 +20,8 @@ from gpro_data.models.backbone.model import load_backbone
 from gpro_data.models.catalog import resolve_model
 from gpro_data.models.checkpoint import DECODER_FILE, CheckpointDescription, StageScore, TrainOutcome
 from gpro_data.models.weights import save_weights
-from gpro_data.training import export_check, export_files
-from gpro_data.training.export import export
+from gpro_data.training.export import check, files
+from gpro_data.training.export.build import export
 from support.datasets import picture
 from support.tiny_models import byte_tokenizer, tiny_qwen, tiny_qwen3
 from support.training import colour_questions, train, write_rows
@@ -122,7 +122,7 @@ def test_the_processor_gives_the_pixels_of_training_for_any_shape(bases, family,
         .asked(max_pixels=None if family == "smolvlm" else 40_000)
         .image_fit
     )
-    export_files.write_processor(bases[family], fit, tmp_path)
+    files.write_processor(bases[family], fit, tmp_path)
     exported, stock = (hf.AutoProcessor.from_pretrained(each).image_processor for each in (tmp_path, bases[family]))
     rng = np.random.default_rng(0)
     for shape in [(64, 64), (9, 14), (31, 900), (700, 45), *rng.integers(20, 600, (12, 2))]:
@@ -144,7 +144,7 @@ def test_bfloat16_rounding_passes_the_check(bases, format, monkeypatch):
 def test_a_wrong_merge_fails_although_it_is_too_small_to_change_an_answer(bases, monkeypatch):
     monkeypatch.setenv("GPRO_DTYPE", "bfloat16")
     checkpoint = write_checkpoint(bases["smolvlm"], spread=0.002)
-    monkeypatch.setattr(export_files, "merged_weight", lambda weight, down, up: weight + up @ down)
+    monkeypatch.setattr(files, "merged_weight", lambda weight, down, up: weight + up @ down)
     with pytest.raises(GproError, match=r"weight .* is not the checkpoint's"):
         export(checkpoint, out="shared/out")
     assert list(Path("shared").iterdir()) == []
@@ -155,14 +155,14 @@ def test_a_wrong_merge_fails_although_it_is_too_small_to_change_an_answer(bases,
     [("_image_settings", {}, "writes a prompt differently"), ("generation_config", {"max_new_tokens": 2}, "answers")],
 )
 def test_wrong_settings_fail_the_check(bases, monkeypatch, part, broken, message):
-    monkeypatch.setattr(export_files, part, lambda *_: broken)
+    monkeypatch.setattr(files, part, lambda *_: broken)
     with pytest.raises(GproError, match=message):
         export(write_checkpoint(bases["smolvlm"]), out="out")
     assert not Path("out").exists()
 
 
 def test_a_trained_checkpoint_is_checked_on_validation_rows_that_stay_private(bases, cli, monkeypatch):
-    monkeypatch.setattr(export_check, "VALIDATION_ROWS", 2)
+    monkeypatch.setattr(check, "VALIDATION_ROWS", 2)
     rows = write_rows(Path("gpro-run/curricula/rows"), bases["qwen2.5"], colour_questions(4, 0), colour_questions(3, 1))
     trained = train(rows, tune="lora", warm_start={"epochs": 1}, ppo={"steps": 0})
     result = cli("export", "--json").json

@@ -13,19 +13,19 @@ import torch
 from huggingface_hub import hf_hub_download, metadata_load
 from huggingface_hub.errors import EntryNotFoundError
 
-from ..core.downloads import HUB_ERRORS
-from ..core.errors import GproError, UsageError
-from ..core.files import atomic_write
-from ..core.layout import Layout, PathLike
-from ..core.records import Question
-from ..data.curriculum_folder import MANIFEST_FILE, read_examples, read_manifest
-from ..models.catalog import LATEST_CHECKPOINT, resolve_model
-from ..models.checkpoint import DECODER_FILE, CheckpointDescription, public_name, read_checkpoint_description
-from ..models.hub import model_folder
-from ..models.loader import ModelLoader
-from ..prompts.templates import render, student_message
-from . import export_files
-from .export_check import CheckedAnswer, check_export, take_reference
+from ...core.downloads import HUB_ERRORS
+from ...core.errors import GproError, UsageError
+from ...core.files import atomic_write
+from ...core.layout import Layout, PathLike
+from ...core.records import Question
+from ...data.curriculum_folder import MANIFEST_FILE, read_examples, read_manifest
+from ...models.catalog import LATEST_CHECKPOINT, resolve_model
+from ...models.checkpoint import DECODER_FILE, CheckpointDescription, public_name, read_checkpoint_description
+from ...models.hub import model_folder
+from ...models.loader import ModelLoader
+from ...prompts.templates import render, student_message
+from .check import CheckedAnswer, check_export, take_reference
+from .files import adapters_of, generation_config, write_adapter, write_json, write_merged, write_processor
 
 Format = Literal["merged", "peft"]
 
@@ -88,19 +88,17 @@ def export(
         policy = ModelLoader().load(replace(spec.with_slow_paths(False), feature_folder=None))
         base_folder = model_folder(spec.base.location)
         reference = take_reference(policy, spec.ask, _validation_questions(curriculum))
-        generation = export_files.generation_config(policy.backbone, spec.ask)
+        generation = generation_config(policy.backbone, spec.ask)
         if format == "peft":
-            export_files.write_adapter(
-                export_files.adapters_of(policy.backbone), public_name(spec.base.location), draft
-            )
+            write_adapter(adapters_of(policy.backbone), public_name(spec.base.location), draft)
         del policy  # Two copies of the model might not fit.
         gc.collect()
         torch.cuda.empty_cache()
 
         if format == "merged":
-            export_files.write_merged(base_folder, checkpoint / DECODER_FILE, draft)
-        export_files.write_processor(base_folder, spec.ask.image_fit, draft)
-        export_files.write_json(draft / "generation_config.json", generation)
+            write_merged(base_folder, checkpoint / DECODER_FILE, draft)
+        write_processor(base_folder, spec.ask.image_fit, draft)
+        write_json(draft / "generation_config.json", generation)
         checked = check_export(draft, base_folder if format == "peft" else None, reference)
         rows = int(description.outcome.validation.get("rows", 0))
         scores = _scores(description, spec.slow_paths)

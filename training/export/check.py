@@ -17,18 +17,18 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from ..core.console import Progress
-from ..core.errors import GproError, RowError
-from ..core.records import Message, Picture, Question
-from ..core.settings import AskSettings
-from ..data.charts import draw_chart, invent_charts
-from ..data.images.pixels import decode_image, image_to_share
-from ..models.assistant import picture_from
-from ..models.backbone.model import Backbone
-from ..models.generation import decode
-from ..models.policy import Policy
-from ..prompts.templates import student_message
-from .export_files import adapters_of, merged_weight, write_json
+from ...core.console import Progress
+from ...core.errors import GproError, RowError
+from ...core.records import Message, Picture, Question
+from ...core.settings import AskSettings
+from ...data.charts import draw_chart, invent_charts
+from ...data.images.pixels import decode_image, image_to_share
+from ...models.assistant import picture_from
+from ...models.backbone.model import Backbone
+from ...models.generation import decode
+from ...models.policy import Policy
+from ...prompts.templates import student_message
+from .files import adapters_of, merged_weight, write_json
 
 CHECK_FOLDER = "check"
 VALIDATION_ROWS = 4

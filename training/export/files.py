@@ -12,11 +12,11 @@ from PIL.Image import Resampling
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..core.errors import GproError
-from ..core.settings import AskSettings, ImageFit
-from ..models.backbone.lora import SCALE, LoRALinear
-from ..models.backbone.model import Backbone
-from ..models.weights import save_weights
+from ...core.errors import GproError
+from ...core.settings import AskSettings, ImageFit
+from ...models.backbone.lora import SCALE, LoRALinear
+from ...models.backbone.model import Backbone
+from ...models.weights import save_weights
 
 _INDEX_FILE = "model.safetensors.index.json"
 _PROCESSOR_FILES = (
