@@ -64,6 +64,8 @@ class Columns:
     def check(self, header: Iterable[object], where: str) -> None:
         shown = [str(name) for name in header if name not in (None, "")]
         folded, present, layouts = self._plan_for(tuple(shown))
+        if isinstance(header, Mapping):  # A record, whose cells say more than their names.
+            layouts = [layout for layout in layouts if layout.fits({fold(name): cell for name, cell in header.items()})]
         # A layout brings its other fields only where it also brings its first.
         supplied = {field for layout in layouts if layout.supplies[0] not in present for field in layout.supplies}
         for field, names in self._names.items():

@@ -42,6 +42,7 @@ class RowLayout:
     sign: re.Pattern[str]
     supplies: tuple[str, ...]
     read: Callable[[Fields, Cells], list[Fields]]
+    fits: Callable[[Cells], bool] = lambda cells: True  # For a column whose name alone does not show the layout.
 
 
 def _option_columns(fields: Fields, cells: Cells) -> list[Fields]:
@@ -93,10 +94,13 @@ def _verl(fields: Fields, cells: Cells) -> list[Fields]:
     return _prompt(fields, cells) or [_posed(fields, as_text(cells.get("prompt"), "question"))]
 
 
-def _prompt(fields: Fields, cells: Cells) -> list[Fields]:
+def _has_turns(cells: Cells) -> bool:
     prompt = cells.get("prompt")
-    has_turns = isinstance(prompt, list) or (isinstance(prompt, str) and re.match(r"\s*\[\s*\{", prompt))
-    return _questions_in(prompt, fields) if has_turns else []
+    return isinstance(prompt, list) or (isinstance(prompt, str) and bool(re.match(r"\s*\[\s*\{", prompt)))
+
+
+def _prompt(fields: Fields, cells: Cells) -> list[Fields]:
+    return _questions_in(cells["prompt"], fields) if _has_turns(cells) else []
 
 
 def _conversations(fields: Fields, cells: Cells) -> list[Fields]:
@@ -165,7 +169,7 @@ LAYOUTS = (
     RowLayout("verl", re.compile("reward_model"), _WHOLE_ROW, _verl),
     RowLayout("LLaVA conversations", re.compile("conversations?"), _WHOLE_ROW, _conversations),
     RowLayout("chat messages", re.compile("messages"), _WHOLE_ROW, _messages),
-    RowLayout("TRL prompts", re.compile("prompt"), _WHOLE_ROW, _prompt),
+    RowLayout("TRL prompts", re.compile("prompt"), _WHOLE_ROW, _prompt, _has_turns),
     RowLayout("EasyR1 problems", re.compile("problem"), ("question", "answer"), _problem),
     RowLayout("option columns", re.compile(f"(?:{'|'.join(_OPTION_PREFIXES)})b"), ("choices",), _option_columns),
     RowLayout("numbered images", NUMBERED_COLUMN, ("image",), _numbered_images),

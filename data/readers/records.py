@@ -42,12 +42,12 @@ def rows_of(records: Records, columns: Columns, where: str) -> Iterator[Position
 
 
 def _check_columns(records: Records, columns: Columns, where: str) -> None:
-    names: dict[str, None] = {}
+    names: dict[str, Any] = {}  # Each with a cell that is filled, if there is one.
     for number, (_, record) in enumerate(islice(records(), _RECORDS_CHECKED)):
         if isinstance(record, dict):
             if number == 0 and columns.fit(record):
                 return
-            names |= dict.fromkeys(record)
+            names |= {name: cell for name, cell in record.items() if names.get(name) is None}
     if names:
         columns.check(names, where)
 

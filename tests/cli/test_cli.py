@@ -80,7 +80,7 @@ def test_an_expected_error_is_one_line_that_says_what_to_do(cli, tmp_path, argum
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (("build-curriculum", "--size", "10"), "Run `gpro-data attribute` first"),
+        (("build-curriculum", "--teacher", "gpt-4"), "Run `gpro-data attribute` first"),
         (("attribute", "--teacher", "gpt-4"), "set OPENAI_API_KEY"),
         (("attribute", "--teacher", "probe", "--model", "other"), "has not been mined"),
         (("sql", "SELECT nothing FROM samples"), "nothing"),
