@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +110,7 @@ def improve(
     gpus = _gpu_count()
     # One process shares its model between the stages. With several GPUs, training starts processes of its own.
     shared: dict[str, Any] = {"workspace": layout.root, "loader": ModelLoader() if gpus == 1 else None}
-    ask = partial(mine, prompt=prompt, max_new_tokens=max_new_tokens, max_pixels=max_pixels, **shared)
+    asking = {"prompt": prompt, "max_new_tokens": max_new_tokens, "max_pixels": max_pixels, **shared}
 
     pool, held_out = (
         Rows(**store.rows(_ROWS, [held, each])[0]) for held, each in ((False, names), (True, test_sources))
@@ -121,7 +120,7 @@ def improve(
     if plan_file.is_file():
         plan = read_description(plan_file, Plan, 1)
     else:
-        run = mined_run(store, ask(model, names, limit=TRIAL_ROWS).run.run_id)
+        run = mined_run(store, mine(model, names, limit=TRIAL_ROWS, **asking).run.run_id)
         speeds = measure_speeds(store, run, config, pool.count, shared["loader"] or ModelLoader(), gpus)
         plan = make_plan(run.location, pool, held_out, speeds, config, rounds, budget)
         with atomic_write(plan_file) as draft:
@@ -133,7 +132,7 @@ def improve(
     run_ids = []
     for number in range(1, rounds + 1):
         log.info("Round %d of up to %d: mining and labelling.", number, rounds)
-        run_ids.append(run_id := ask(current, names, limit=plan.rows).run.run_id)
+        run_ids.append(run_id := mine(current, names, limit=plan.rows, **asking).run.run_id)
         if teacher != PROBE or probeable_failures(store, run_id, 1).total:
             attribute(teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, **shared)
         log.info("Round %d of up to %d: training.", number, rounds)
@@ -149,7 +148,7 @@ def improve(
 
     log.info("Testing on rows that were not used for anything else.")
     if teacher == PROBE and any(source.probeable for source in sources):  # For the report: which causes were fixed.
-        ask(plan.model, test_sources, held_out=True, rollouts=0, limit=plan.test_rows)
+        mine(plan.model, test_sources, held_out=True, rollouts=0, limit=plan.test_rows, **asking)
         if probeable_failures(store, run_ids[0], 1).total:
             attribute(PROBE, model=run_ids[0], **shared)
     limit = plan.test_rows if plan.test_rows < held_out.count else None

@@ -20,7 +20,7 @@ from gpro_data.models.backbone.model import load_backbone
 from gpro_data.models.catalog import resolve_model
 from gpro_data.models.checkpoint import DECODER_FILE, CheckpointDescription, StageScore, TrainOutcome
 from gpro_data.models.weights import save_weights
-from gpro_data.training.export import check, files
+from gpro_data.training.export import build, check, files
 from gpro_data.training.export.build import export
 from support.datasets import picture
 from support.tiny_models import byte_tokenizer, tiny_qwen, tiny_qwen3
@@ -71,8 +71,8 @@ def write_checkpoint(base, tune="lora", vision=False, spread=0.05, outcome=None)
     """Random changes to every trained weight, so that one which is lost or misplaced shows."""
     spec, folder = resolve_model(base, Layout.at(None)), Path("checkpoint")
     backbone = load_backbone(spec)
+    torch.manual_seed(0)  # New adapters are random too.
     weights = tuned_weights(with_lora(backbone, 4, vision=vision) if tune == "lora" else backbone, tune)
-    torch.manual_seed(0)
     folder.mkdir()
     save_weights(folder / DECODER_FILE, {name: w + spread * torch.randn_like(w) for name, w in weights.items()})
     description = CheckpointDescription(
@@ -151,11 +151,15 @@ def test_a_wrong_merge_fails_although_it_is_too_small_to_change_an_answer(bases,
 
 
 @pytest.mark.parametrize(
-    ("part", "broken", "message"),
-    [("_image_settings", {}, "writes a prompt differently"), ("generation_config", {"max_new_tokens": 2}, "answers")],
+    ("module", "part", "spoil", "message"),
+    [
+        (files, "_image_settings", lambda _: {}, "writes a prompt differently"),
+        (build, "generation_config", lambda right: right | {"max_new_tokens": 2}, "answers"),
+    ],
 )
-def test_wrong_settings_fail_the_check(bases, monkeypatch, part, broken, message):
-    monkeypatch.setattr(files, part, lambda *_: broken)
+def test_wrong_settings_fail_the_check(bases, monkeypatch, module, part, spoil, message):
+    right = getattr(module, part)
+    monkeypatch.setattr(module, part, lambda *arguments: spoil(right(*arguments)))
     with pytest.raises(GproError, match=message):
         export(write_checkpoint(bases["smolvlm"]), out="out")
     assert not Path("out").exists()
