@@ -136,6 +136,10 @@ def test_several_models_stand_side_by_side_and_the_latest_is_the_default(data, s
     assert [gpro_data.attribute("probe", model=model).run.model for model in (None, "m1")] == ["m2", "m1"]
 
 
+def mine_one_at_a_time(data, server):
+    return ["mine", "--model", "other", "--data", data, "--server", server.url, "--concurrency", "1", "--rollouts", "0"]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_other_commands_work_beside_a_run_and_stopping_it_repeats_only_what_was_in_flight(
     data, serve, cli, query, number
@@ -149,19 +153,7 @@ def test_other_commands_work_beside_a_run_and_stopping_it_repeats_only_what_was_
         return says_one(request)
 
     server = serve(respond)
-    arguments = [
-        "mine",
-        "--model",
-        "other",
-        "--data",
-        data,
-        "--server",
-        server.url,
-        "--concurrency",
-        "1",
-        "--rollouts",
-        "0",
-    ]
+    arguments = mine_one_at_a_time(data, server)
     with subprocess.Popen(
         [sys.executable, "-m", "gpro_data", *arguments], stderr=subprocess.PIPE, text=True
     ) as process:
@@ -189,19 +181,7 @@ def test_a_full_disk_stops_the_run_and_loses_only_what_was_in_flight(data, serve
             raise OSError(28, "No space left on device")
         return open(path, mode, **options)  # noqa: PTH123
 
-    arguments = (
-        "mine",
-        "--model",
-        "other",
-        "--data",
-        data,
-        "--server",
-        server.url,
-        "--concurrency",
-        1,
-        "--rollouts",
-        0,
-    )
+    arguments = mine_one_at_a_time(data, server)
     with monkeypatch.context() as patch:
         patch.setattr("gpro_data.store.spool.open", open_on_a_full_disk, raising=False)
         assert "No space left on device" in cli(*arguments).err
