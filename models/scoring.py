@@ -34,9 +34,19 @@ class Scores:
     def route_log_probs(self) -> Tensor:
         return self.route_distributions.gather(-1, self.routes[..., None])[..., 0]
 
-    def detached(self) -> "Scores":
-        """Small enough to keep for a whole step."""
-        return Scores(self.log_probs.detach(), self.routes, self.route_distributions.detach(), None)
+    def by_response(self, lengths: list[int]) -> list["Scores"]:
+        """Without gradients or states, and so small enough to keep for a whole step."""
+        parts = (each.detach().split(lengths) for each in (self.log_probs, self.routes, self.route_distributions))
+        return [Scores(log_probs, routes, shares, None) for log_probs, routes, shares in zip(*parts, strict=True)]
+
+    @staticmethod
+    def packed(responses: Sequence["Scores"]) -> "Scores":
+        return Scores(
+            torch.cat([each.log_probs for each in responses]),
+            torch.cat([each.routes for each in responses]),
+            torch.cat([each.route_distributions for each in responses]),
+            None,
+        )
 
 
 def previous_step(values: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -19,7 +19,7 @@ _USABLE_SHARE = 0.92
 # Micro-batch tokens and sequences decoded at once, past which a device gains nothing; and the prompt cache's bytes.
 _LARGEST = {"cpu": (1024, 128, 4e9), "cuda": (32768, 256, 16e9)}
 # A token of prompt that is only attended to takes about this much less memory than one that is run.
-PROMPT_DISCOUNT = 8
+_PROMPT_DISCOUNT = 8
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,23 @@ def footprint(
     )
 
 
+def pass_tokens(rows: int, prompts_run: int, prompt: int, response: int) -> int:
+    """The size of a micro-batch, in tokens of activations, from the lengths of its longest prompt and response."""
+    return rows * (response + prompt // _PROMPT_DISCOUNT) + prompts_run * prompt
+
+
+def longest_row(config: TrainConfig, footprint: Footprint) -> int:
+    """The longest prompt that can be trained on at all: alone, with gradient checkpointing."""
+    room = _USABLE_SHARE * footprint.device_total - footprint.resident - 1e9 * (config.runtime.prompt_cache_gb or 0)
+    per_token = 1 / _PROMPT_DISCOUNT + (config.tune != "gpr")
+    longest = int((room / footprint.recomputed_token - footprint.response_tokens) / per_token)
+    return max(longest, footprint.prompt_tokens)
+
+
 def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
     """Decoding and training take turns, so each may use all that the resident part and the cache leave."""
     prompt, response = footprint.prompt_tokens, footprint.response_tokens
-    longest = response + prompt // PROMPT_DISCOUNT + (0 if config.tune == "gpr" else prompt)
+    longest = pass_tokens(1, config.tune != "gpr", prompt, response)
     # A sequence's own cache, and its share of the prompts and of the perception path's keys.
     sequence = footprint.cached_token * (prompt + response + prompt * 5 // 8)
     least = max(longest * footprint.recomputed_token, sequence)

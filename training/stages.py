@@ -62,8 +62,8 @@ def fit(plan: TrainPlan, loader: ModelLoader | None) -> None:
             if not is_out_of_memory(error):
                 raise
             raise GproError(
-                "Out of memory. Under [runtime] in --config, lower micro_batch_tokens or decode_batch_size, or set "
-                "gradient_checkpointing; the run resumes."
+                "Out of memory. Free the device, or lower micro_batch_tokens or decode_batch_size under [runtime] in "
+                "--config; the run resumes."
             ) from error
         processes.gather(None)
 
@@ -78,6 +78,7 @@ def _train(trainer: Trainer, validation: Sequence[Example], sample_routes: bool,
     if trainer.processes.is_main_process:
         log.info("The curriculum is %s.", plan.curriculum)
         announce(trainer, phases)
+    trainer.encode_images(example.question for example in (*validation, *trainer.examples))
     if not validation and trainer.config.ppo.validations:
         log.warning("The curriculum has no validation rows, so the last weights are kept unchecked.")
 

@@ -4,14 +4,15 @@ import copy
 import logging
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..core.console import Progress
 from ..core.errors import GproError, RowError
 from ..core.iterables import distinct_by
 from ..core.records import Message, Question, Route
@@ -21,6 +22,7 @@ from ..models.backbone.lora import fork, tuned_weights, with_lora
 from ..models.backbone.model import Backbone
 from ..models.backbone.prefill import Context
 from ..models.checkpoint import DECODER_FILE, WEIGHTS_FILE, GPRShape
+from ..models.devices import is_out_of_memory
 from ..models.gpr.modules import GPRModules
 from ..models.policy import Policy
 from ..models.scoring import Scorer
@@ -29,12 +31,9 @@ from ..prompts.templates import student_message
 from .config import TrainConfig, with_defaults_for
 from .distributed import ProcessGroup, is_sharded, own_part, sharded_copy, whole
 from .schedule import Sampler
-from .sizing import PROMPT_DISCOUNT, fit_to_device, footprint
+from .sizing import fit_to_device, footprint, longest_row, pass_tokens
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
 
 Metrics = dict[str, float]
 
@@ -51,6 +50,14 @@ class Response(Protocol):
 
 
 R = TypeVar("R", bound=Response)
+
+
+@dataclass(frozen=True)
+class Loss(Generic[R]):
+    """One term of an update. `of` gives a micro-batch's part of it, with metrics that add up over micro-batches."""
+
+    responses: Sequence[R]
+    of: Callable[[list[R]], tuple[Tensor, Metrics]]
 
 
 class Diverged(GproError):
@@ -90,7 +97,10 @@ class Trainer:
 
         tuned = sum(weight.numel() for weight in self.base_weights.values())
         needs = footprint(self.acting, self.gpr, tuned, ask, config, processes.size)
-        self.config = fit_to_device(config, replace(needs, resident=needs.resident + start.reader.feature_cache_bytes))
+        needs = replace(needs, resident=needs.resident + start.reader.feature_cache_bytes)
+        self.config = fit_to_device(config, needs)
+        self._token_limit = self.config.runtime.micro_batch_tokens or 0
+        self._longest_row = longest_row(self.config, needs)
         start.reader.forget()
         # With a cache, prompts are read unbatched, so that a resumed run, whose cache is empty, rounds as before.
         cache_bytes = round((self.config.runtime.prompt_cache_gb or 0) * 1e9)
@@ -114,14 +124,11 @@ class Trainer:
         gpr = self.gpr and copy.deepcopy(self.gpr).requires_grad_(False)
         return Scorer(self.acting.with_parts(stack.requires_grad_(False)), gpr)
 
-    def update(self, optimizer: torch.optim.Optimizer, batches: Sequence[T], loss_of: Callable[[T], Tensor]) -> float:
-        """One step on the sum of all processes' losses. Returns the gradient's norm before clipping."""
-        losses = torch.zeros(1, device=self.acting.device)
-        passes = max(self.processes.gather(len(batches))) if self._is_sharded else len(batches)
-        for number in range(passes):
-            loss = loss_of(batches[number]) if number < len(batches) else self._idle_loss()
-            loss.backward()
-            losses += loss.detach()
+    def update(self, optimizer: torch.optim.Optimizer, *terms: Loss[Any]) -> Metrics:
+        """One step on the sum of all processes' losses. Returns their metrics, and the gradient's unclipped norm."""
+        while (accumulated := self._accumulate(terms)) is None:
+            optimizer.zero_grad()  # A backward pass that failed has added to some gradients and not to others.
+        losses, metrics = accumulated
 
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         # A process with no rows has no gradients, and must still join the sum.
@@ -138,7 +145,32 @@ class Trainer:
         optimizer.step()
         optimizer.zero_grad()
         self.publish()
-        return float(norm)
+        return {**self.processes.total(metrics), "gradient_norm": float(norm)}
+
+    def _accumulate(self, terms: Sequence[Loss[Any]]) -> tuple[Tensor, Counter[str]] | None:
+        """Add up the gradients. Returns None if memory ran out, and smaller micro-batches should be tried."""
+        losses, metrics = torch.zeros(1, device=self.acting.device), Counter[str]()
+        batches = [(term, batch) for term in terms for batch in self.micro_batches(term.responses)]
+        idle_passes = max(self.processes.gather(len(batches))) - len(batches) if self._is_sharded else 0
+        for term, batch in batches:
+            try:
+                loss, measured = term.of(batch)
+                loss.backward()
+            except (RuntimeError, MemoryError) as error:
+                is_smallest = len(batch) == 1 and self.training_scorer(batch).recompute
+                # The other processes of a sharded model are waiting inside this very pass.
+                if not is_out_of_memory(error) or is_smallest or self._is_sharded:
+                    raise
+                self._token_limit = self._tokens(batch) // 2
+                log.info(
+                    "Out of memory, so the update starts again with micro-batches of %d tokens.", self._token_limit
+                )
+                return None
+            losses += loss.detach()
+            metrics.update(measured)
+        for _ in range(idle_passes):
+            self._idle_loss().backward()
+        return losses, metrics
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -169,10 +201,10 @@ class Trainer:
     def scorer(self) -> Scorer:
         return Scorer(self.acting, self.gpr)
 
-    @property
-    def training_scorer(self) -> Scorer:
-        backbone = self.learning if self.trains_base else self.acting
-        return Scorer(backbone, self.gpr, bool(self.config.runtime.gradient_checkpointing))
+    def training_scorer(self, batch: Sequence[Response]) -> Scorer:
+        """A row that is too long for a micro-batch, as one with several images may be, gets gradient checkpointing."""
+        recompute = self.config.runtime.gradient_checkpointing or self._tokens(batch) > self._token_limit
+        return Scorer(self.learning if self.trains_base else self.acting, self.gpr, recompute)
 
     def sampler(self, examples: Sequence[Example], batch_size: int, seed: int) -> Sampler:
         return Sampler([example.question for example in examples], batch_size, seed if self._shuffle else None)
@@ -187,6 +219,8 @@ class Trainer:
         messages = [student_message(self.ask.prompt, question) for question in distinct]
         usable = {}
         for question, context in zip(distinct, self.reader.read(messages, self.ask, prefill=prefill), strict=True):
+            if isinstance(context, Context) and context.length > self._longest_row:
+                context = RowError("too long for the device's memory", f"its prompt has {context.length:,} tokens")
             if isinstance(context, RowError):
                 if context.reason not in self._skipped.values():
                     log.warning("Skipping sample %s, and any like it: %s.", question.sample_id, context)
@@ -194,6 +228,25 @@ class Trainer:
             else:
                 usable[question] = context
         return usable
+
+    def encode_images(self, questions: Iterable[Question]) -> None:
+        """Fill the disk cache ahead, if it has room, so that the first steps take no longer than the later ones."""
+        cache, fit = self.reader.disk_cache, self.ask.image_fit
+        own = self.processes.share(list({question.pictures: question for question in questions}.values()))
+        unseen = [each for each in own if any(self.reader.lacks(picture, fit) for picture in each.pictures)]
+        if cache is None or not unseen:
+            return
+        with Progress("Encoding images", len(unseen)) if self.processes.is_main_process else nullcontext() as progress:
+            stored = 0
+            for done, question in enumerate(unseen, 1):
+                if read := self.read([question], prefill=False):
+                    files = [cache.path(picture, fit) for picture in question.pictures]
+                    stored += sum(image.nbytes for _, image in read[question].prompt.images)
+                    needed = stored / done * len(own) * self.processes.size
+                    if needed > cache.max_bytes or not all(file.exists() for file in files):
+                        return
+                if progress is not None:
+                    progress.advance()
 
     def skipped_rows(self) -> Counter[str]:
         """How many rows any process could not ask, by reason."""
@@ -218,7 +271,7 @@ class Trainer:
         """In the order given."""
         batch: list[R] = []
         for response in responses:
-            if batch and self._tokens([*batch, response]) > (self.config.runtime.micro_batch_tokens or 0):
+            if batch and self._tokens([*batch, response]) > self._token_limit:
                 yield batch
                 batch = []
             batch.append(response)
@@ -228,7 +281,7 @@ class Trainer:
     def _tokens(self, batch: Sequence[Response]) -> int:
         prompt, response = max(each.prompt_length for each in batch), max(len(each.tokens) for each in batch)
         prompts_run = len({each.question for each in batch}) if self.trains_base else 0
-        return len(batch) * (response + prompt // PROMPT_DISCOUNT) + prompts_run * prompt
+        return pass_tokens(len(batch), prompts_run, prompt, response)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ layers that should take each path.
 """
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -21,7 +20,7 @@ from ..models.gpr.modules import RouteChoice, route_noise
 from ..models.scoring import Scores, previous_step
 from .config import TrainConfig
 from .schedule import steps_for
-from .trainer import Metrics, Trainer, adamw, route_counts, route_shares
+from .trainer import Loss, Metrics, Trainer, adamw, route_counts, route_shares
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,8 @@ class Target:
 
 def score_targets(trainer: Trainer, batch: Sequence[Target], *, slow_paths: bool) -> Scores:
     """With gradients. Routes are sampled, and the loss reaches the controllers straight through them."""
-    scorer, contexts, responses = trainer.training_scorer, trainer.contexts(batch), [each.tokens for each in batch]
+    scorer, contexts = trainer.training_scorer(batch), trainer.contexts(batch)
+    responses = [each.tokens for each in batch]
     if scorer.gpr is None or not slow_paths:
         return scorer.score(contexts, responses)
     noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
@@ -102,24 +102,21 @@ class WarmStart:
         whole = trainer.processes.total({"rows": len(targets), "tokens": sum(len(each.tokens) for each in targets)})
         if not whole["rows"]:
             return {}
-        losses, routes = Counter[str](), Counter[str]()
 
-        def loss_of(batch: Sequence[Target]) -> Tensor:
+        def loss_of(batch: Sequence[Target]) -> tuple[Tensor, Metrics]:
             scores = score_targets(trainer, batch, slow_paths=self.trains_gpr)
             loss = -scores.log_probs.sum() / whole["tokens"]
-            losses.update({"loss": loss.item()})
             if not self.trains_gpr:
-                return loss
+                return loss, {"loss": loss.item()}
             budgets = torch.tensor([each.budget for each in batch], device=scores.routes.device)
             penalties = budget_penalty(scores.route_distributions, [len(each.tokens) for each in batch], budgets)
             penalty = penalties.sum() / whole["rows"]
-            losses.update({"budget_penalty": penalty.item()})
-            routes.update(route_counts([scores.routes]))
-            return loss + self._config.budget_weight * penalty
+            measured = {"loss": loss.item(), "budget_penalty": penalty.item(), **route_counts([scores.routes])}
+            return loss + self._config.budget_weight * penalty, measured
 
-        norm = trainer.update(self.optimizer, list(trainer.micro_batches(targets)), loss_of)
-        total = trainer.processes.total
-        return {**total(losses), **route_shares(total(routes)), "gradient_norm": norm}
+        metrics = trainer.update(self.optimizer, Loss(targets, loss_of))
+        routes = {route.name: metrics.pop(route.name, 0) for route in Route}
+        return metrics | route_shares(routes)
 
     def _targets(self, step: int) -> list[Target]:
         trainer, seed = self._trainer, self._seed

@@ -97,6 +97,14 @@ def test_a_prompt_that_is_too_long_is_skipped_and_counted_never_cut(student):
     assert trainer.skipped_rows() == {"prompt too long": 1}
 
 
+def test_a_row_that_the_device_could_never_train_on_is_skipped_and_counted(student, monkeypatch):
+    monkeypatch.setattr("gpro_data.training.trainer.longest_row", lambda config, needs: 150)
+    fine = colour_questions(3, 0)
+    trainer = trainer_for(student, [*fine, replace(fine[0], text="word " * 40)])
+    assert algorithm.PPO(trainer).step(0)["rollouts"] == 12
+    assert trainer.skipped_rows() == {"too long for the device's memory": 1}
+
+
 def test_a_curriculum_of_which_no_row_can_be_asked_gives_no_checkpoint(student, tmp_path):
     with pytest.raises(gpro_data.GproError, match=r"could be asked \(prompt too long"):
         train(write_rows(tmp_path / "rows", student, [Question("word " * 900, ("1",))]))

@@ -1,19 +1,31 @@
 """Settings for the real Qwen2.5-VL sizes, worked out from models on the meta device."""
 
+import math
+import weakref
 from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from gpro_data import GproError, TrainConfig
 from gpro_data.core.layout import Layout
+from gpro_data.core.records import Message, Picture, Question
+from gpro_data.models.backbone.families import ImageFeatures
 from gpro_data.models.backbone.model import Backbone
+from gpro_data.models.backbone.prefill import Context, PromptReader
 from gpro_data.models.catalog import resolve_model
 from gpro_data.models.checkpoint import GPRShape
-from gpro_data.models.gpr.modules import GPRModules
+from gpro_data.models.gpr.modules import GPRModules, RouteChoice
+from gpro_data.models.policy import Policy
+from gpro_data.training import sizing
 from gpro_data.training.config import RECIPES, read_config, with_defaults_for
-from gpro_data.training.sizing import fit_to_device, footprint
+from gpro_data.training.distributed import ProcessGroup
+from gpro_data.training.sizing import fit_to_device, footprint, longest_row, pass_tokens
+from gpro_data.training.trainer import Trainer
+from gpro_data.training.warm_start import Target
 from support.tiny_models import full_size_qwen
 
 
@@ -59,6 +71,79 @@ def test_the_chosen_settings_fit_by_the_estimate(size, gibibytes, tune, processe
     assert needs.resident + runtime.prompt_cache_gb * 1e9 + max(training, decoding) < 0.95 * needs.device_total
     assert runtime.decode_batch_size >= (64 if gibibytes > 24 else 4)
     assert runtime.gradient_checkpointing or gibibytes > 24 or size == "3b"
+
+
+class LiveBytes(TorchDispatchMode):
+    """The peak size of the tensors that are made inside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.now, self.peak = set(), 0, 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        given = {id(each.untyped_storage()) for each in tree_leaves((arguments, options)) if torch.is_tensor(each)}
+        result = operator(*arguments, **options or {})
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
+            if id(storage) not in given and id(storage) not in self.live:
+                self.live.add(id(storage))
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _free(self, key, size):
+        self.live.discard(key)
+        self.now -= size
+
+
+def gpu_attention(queries, keys, values, mask=None, scale=None):
+    """The kernel that a GPU takes for masked attention. The meta device's own would store every score."""
+    mask = None if mask is None else mask.expand(*queries.shape[:3], keys.shape[2])
+    return torch.ops.aten._scaled_dot_product_efficient_attention(queries, keys, values, mask, True, scale=scale)[0]
+
+
+@pytest.mark.parametrize(("gibibytes", "images"), [(79, 3), (39.5, 3), (23.5, 1)])
+def test_7b_allocates_no_more_than_the_estimate_for_a_micro_batch_with_several_images(gibibytes, images, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", gpu_attention)
+    monkeypatch.setattr(sizing, "device_bytes", lambda device: int(gibibytes * 2**30))
+    monkeypatch.setitem(sizing._LARGEST, "meta", sizing._LARGEST["cuda"])
+    (backbone, gpr), ask = model("7b"), resolve_model("qwen2.5-vl-7b", Layout.at(None)).ask
+    policy = Policy(PromptReader(backbone, 0), gpr)
+    trainer = Trainer(policy, [], ask, TrainConfig(), ProcessGroup())
+    tuned = sum(weight.numel() for weight in trainer.base_weights.values())
+    needs = footprint(trainer.acting, gpr, tuned, ask, trainer.config, 1)
+
+    pictures = tuple(Picture(str(number), bytes) for number in range(images))
+    side = math.isqrt(ask.image_fit.max_pixels) // 28
+    tokens = torch.empty(side**2, backbone.hidden_size, dtype=backbone.dtype, device="meta")
+    features = {picture.digest: ImageFeatures(tokens, side, side) for picture in pictures}
+    context = Context(policy.reader.tokenizer.prompt(Message("Why? " * 40, pictures), features), ())
+    longest = Target(Question("Why?", ("1",), pictures=pictures), context.length, [1] * ask.max_new_tokens, 0)
+    batch = next(trainer.micro_batches([longest] * 8))
+    scorer, count = trainer.training_scorer(batch), len(batch) * ask.max_new_tokens
+    routes = torch.zeros(count, len(gpr.layers), dtype=torch.long, device="meta")
+    with LiveBytes() as allocated:
+        choice = RouteChoice(torch.zeros(count, device="meta"), replay=routes)
+        scores = scorer.score([context] * len(batch), [each.tokens for each in batch], choice)
+        (scores.log_probs.sum() + scores.route_log_probs.sum()).backward()
+
+    per_token = needs.recomputed_token if scorer.recompute else needs.trained_token
+    estimate = per_token * pass_tokens(len(batch), 1, context.length, ask.max_new_tokens)
+    held = sum(weight.nbytes for weight in backbone.family.model.parameters())
+    held += 3 * sum(weight.nbytes for weight in trainer.weights().values())  # With Adam's two moments.
+    print(
+        len(batch),
+        scorer.recompute,
+        context.length,
+        held / 1e9,
+        allocated.peak / 1e9,
+        needs.resident / 1e9,
+        estimate / 1e9,
+    )
+    assert 0.7 * (needs.resident + estimate) < held + allocated.peak < needs.resident + estimate
+    assert needs.resident + estimate < 0.95 * needs.device_total and context.length <= longest_row(
+        trainer.config, needs
+    )
 
 
 def test_what_cannot_fit_is_refused_with_advice():

@@ -13,6 +13,7 @@ import torch
 import gpro_data
 from gpro_data import GproError, TrainConfig
 from gpro_data.core.layout import Layout
+from gpro_data.models.backbone.layers import DecoderLayer
 from gpro_data.training.plan import make_plan
 from gpro_data.training.ppo.algorithm import PPO
 from gpro_data.training.warm_start import WarmStart
@@ -129,6 +130,55 @@ def test_micro_batches_and_gradient_checkpointing_do_not_change_the_update(curri
     tight = {"micro_batch_tokens": 300, "decode_batch_size": 3, "gradient_checkpointing": True, "prompt_cache_gb": 0}
     whole, split = train(curriculum, "whole", tune=tune), train(curriculum, "split", tune=tune, runtime=tight)
     assert gradient_norms(whole) == pytest.approx(gradient_norms(split), rel=1e-2, abs=1e-5)
+
+
+def run_out_of_memory(monkeypatch, is_too_much):
+    """In the backward pass, at the first layer: the later ones have their gradients by then."""
+    forward, failures = DecoderLayer.forward, []
+
+    def fail(gradient):
+        failures.append(len(gradient))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def failing(layer, hidden, current):
+        output = forward(layer, hidden, current)
+        if layer.number == 0 and output.requires_grad and is_too_much(len(hidden), current.recompute):
+            output.register_hook(fail)
+        return output
+
+    monkeypatch.setattr(DecoderLayer, "forward", failing)
+    return failures
+
+
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_an_update_that_runs_out_of_memory_is_split_and_stays_the_same(student, tmp_path, monkeypatch, float32, epochs):
+    rows = write_rows(tmp_path / "rows", student, colour_questions(4, 0))
+    settings = {"tune": "lora", "warm_start": {"epochs": epochs}, "ppo": {"steps": 1, "passes": 2, "kl_weight": 0.1}}
+    whole = train(rows, "whole", **settings)
+    failures = run_out_of_memory(monkeypatch, lambda tokens, recompute: not recompute)
+    split = train(rows, "split", **settings)
+    assert len(failures) > epochs and failures == sorted(failures, reverse=True)
+    for expected, step in zip(whole.warm_start + whole.ppo, split.warm_start + split.ppo, strict=True):
+        assert step | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-2, abs=1e-4)
+
+
+def test_a_row_that_fits_in_no_way_stops_the_run_with_advice(student, tmp_path, monkeypatch):
+    run_out_of_memory(monkeypatch, lambda tokens, recompute: True)
+    with pytest.raises(GproError, match=r"Out of memory.*the run resumes"):
+        train(write_rows(tmp_path / "rows", student, colour_questions(4, 0)), tune="lora")
+
+
+def test_images_are_encoded_before_the_first_step_is_timed(student, tmp_path, monkeypatch):
+    rows = write_rows(tmp_path / "rows", student, colour_questions(30, 0), colour_questions(2, 1))
+    step, cached = WarmStart.step, []
+
+    def counting(phase, number):
+        cached.append(len(list(tmp_path.glob("gpro-run/features/*/*"))))
+        return step(phase, number)
+
+    monkeypatch.setattr(WarmStart, "step", counting)
+    train(rows, warm_start={"epochs": 0.1}, ppo={"steps": 0})
+    assert cached == [32]
 
 
 def test_training_needs_only_the_curriculum_folder(curriculum, student, tmp_path):

@@ -15,7 +15,7 @@ from ...core.iterables import batched
 from ...data.curriculum_folder import Example
 from ...models.scoring import Scores
 from ..schedule import steps_for
-from ..trainer import Metrics, Trainer, adamw, route_shares
+from ..trainer import Loss, Metrics, Trainer, adamw, route_shares
 from ..warm_start import Target, score_targets
 from .advantages import RankedRollout, advantages_by_group, advantages_by_value, rank_group, value_head, values_of
 from .rewards import group_rewards
@@ -75,16 +75,24 @@ class _Group:
 
 
 @dataclass
-class _MicroBatch:
-    rollouts: Sequence[Rollout]
-    advantages: Tensor  # [tokens]
-    returns: Tensor | None  # [tokens], what the value head should have said
+class _Experience:
+    """A rollout, with what its loss needs for each of its tokens."""
+
+    rollout: Rollout
+    advantages: Tensor
+    returns: Tensor | None  # What the value head should have said.
     reference: Scores | None
     old: Scores | None
 
+    def __post_init__(self) -> None:
+        rollout = self.rollout
+        self.question, self.prompt_length, self.tokens = rollout.question, rollout.prompt_length, rollout.tokens
 
-# Rollouts to learn from, or the targets of questions whose rollouts were all wrong.
-_Work = _MicroBatch | list[Target]
+
+@dataclass(frozen=True)
+class _Minibatch:
+    experiences: list[_Experience]
+    targets: list[Target]  # Of the questions whose rollouts were all wrong.
 
 
 class PPO:
@@ -170,12 +178,12 @@ class PPO:
         return means and {"rollouts": counts["rollouts"], **means, **route_shares(counts)}
 
     @torch.no_grad()
-    def _prepare(self, groups: Sequence[_Group], step: int, first: bool) -> list[_Work]:
+    def _prepare(self, groups: Sequence[_Group], step: int, first: bool) -> _Minibatch:
         """Old log-probabilities come from the training pass itself, as in bfloat16 the decode loop's differ
         slightly. The first minibatch needs no pass for them: its update sees the same weights."""
         trainer, config = self._trainer, self._config
         is_gae, device = config.advantages == "gae", trainer.acting.device
-        prepared: list[_Work] = list(trainer.micro_batches(self._targets(groups, step)))
+        experiences: list[_Experience] = []
         learned = [group.rollouts for group in groups if group.teaches or not config.screening_rollouts]
         # By length, to spare padding; but only among those that share a prompt, if prompts must be run, or among as
         # many as were decoded together, whose prompts fit in memory.
@@ -186,14 +194,17 @@ class PPO:
             scorers = (self._reference, trainer.scorer if is_gae or not first else None)
             contexts = trainer.contexts(rollouts) if any(scorers) else []
             reference, old = (replay(s, contexts, rollouts, config.temperature) if s else None for s in scorers)
+            lengths, unset = [len(each.tokens) for each in rollouts], [None] * len(rollouts)
+            returns: Sequence[Tensor | None] = unset
             if is_gae and old is not None:
                 advantages, targets = advantages_by_value(rollouts, values_of(self._value_head, old).cpu(), config)
-                returns = targets.to(device)
+                returns = targets.to(device).split(lengths)
             else:
-                advantages, returns = advantages_by_group(rollouts), None
-            reference, old = (each.detached() if each else None for each in (reference, old))
-            prepared.append(_MicroBatch(rollouts, advantages.to(device), returns, reference, old))
-        return prepared
+                advantages = advantages_by_group(rollouts)
+            references, olds = (each.by_response(lengths) if each else unset for each in (reference, old))
+            columns = rollouts, advantages.to(device).split(lengths), returns, references, olds
+            experiences += itertools.starmap(_Experience, zip(*columns, strict=True))
+        return _Minibatch(experiences, self._targets(groups, step))
 
     def _targets(self, groups: Sequence[_Group], step: int) -> list[Target]:
         """Where every rollout is wrong, the row's target stands in for the right one that was not found."""
@@ -207,11 +218,9 @@ class PPO:
             and (tokens := self._trainer.target_tokens(each.example))
         ]
 
-    def _update(self, minibatch: Sequence[_Work]) -> Metrics:
+    def _update(self, minibatch: _Minibatch) -> Metrics:
         trainer, config = self._trainer, self._config
-        own = sum(
-            len(each.tokens) for work in minibatch for each in (work if isinstance(work, list) else work.rollouts)
-        )
+        own = sum(len(each.tokens) for each in minibatch.experiences) + sum(len(t.tokens) for t in minibatch.targets)
         if not (tokens := sum(trainer.processes.gather(own))):
             return {}
         weights = {
@@ -221,43 +230,46 @@ class PPO:
             "value_loss": config.value_weight,
             "supervised_loss": config.supervised_weight or 0,
         }
-        metrics: Counter[str] = Counter()
 
-        def loss_of(work: _Work) -> Tensor:
-            if isinstance(work, list):
-                scores = score_targets(trainer, work, slow_paths=not trainer.trains_base)
-                per_token = {"supervised_loss": -scores.log_probs}
-            else:
-                per_token = self._policy_terms(work)
+        def weighed(per_token: dict[str, Tensor]) -> tuple[Tensor, Metrics]:
             mean = {name: values.sum() / tokens for name, values in per_token.items()}
-            metrics.update(dict(zip(mean, torch.stack(list(mean.values())).tolist(), strict=True)))
-            return torch.stack([weights[name] * value for name, value in mean.items() if name in weights]).sum()
+            loss = torch.stack([weights[name] * value for name, value in mean.items() if name in weights]).sum()
+            return loss, dict(zip(mean, torch.stack(list(mean.values())).tolist(), strict=True))
 
-        norm = trainer.update(self.optimizer, minibatch, loss_of)
-        return {**trainer.processes.total(metrics), "gradient_norm": norm}
-
-    def _policy_terms(self, batch: _MicroBatch) -> dict[str, Tensor]:
-        """Losses and metrics, each [tokens]."""
-        trainer, clip, reference = self._trainer, self._config.clip, batch.reference
-        new = replay(
-            trainer.training_scorer, trainer.contexts(batch.rollouts), batch.rollouts, self._config.temperature
+        return trainer.update(
+            self.optimizer,
+            Loss(minibatch.targets, lambda batch: weighed(self._supervised_terms(batch))),
+            Loss(minibatch.experiences, lambda batch: weighed(self._policy_terms(batch))),
         )
-        old = batch.old = batch.old or new.detached()
+
+    def _supervised_terms(self, batch: Sequence[Target]) -> dict[str, Tensor]:
+        scores = score_targets(self._trainer, batch, slow_paths=not self._trainer.trains_base)
+        return {"supervised_loss": -scores.log_probs}
+
+    def _policy_terms(self, batch: Sequence[_Experience]) -> dict[str, Tensor]:
+        """Losses and metrics, each [tokens]."""
+        trainer, clip, rollouts = self._trainer, self._config.clip, [each.rollout for each in batch]
+        new = replay(trainer.training_scorer(batch), trainer.contexts(batch), rollouts, self._config.temperature)
+        for each, scores in zip(batch, new.by_response([len(each.tokens) for each in batch]), strict=True):
+            each.old = each.old or scores
+        old = Scores.packed([each.old for each in batch if each.old])
+        advantages = torch.cat([each.advantages for each in batch])
         terms = {
-            "token_loss": clipped_policy_loss(new.log_probs, old.log_probs, batch.advantages, clip),
+            "token_loss": clipped_policy_loss(new.log_probs, old.log_probs, advantages, clip),
             "clip_fraction": is_clipped(new.log_probs, old.log_probs, clip),
         }
         if trainer.gpr is not None:
             routes = new.route_log_probs, old.route_log_probs
             # Summed over layers, like the log-probability of the whole action.
-            terms["route_loss"] = clipped_policy_loss(*routes, batch.advantages[:, None], clip).sum(-1)
+            terms["route_loss"] = clipped_policy_loss(*routes, advantages[:, None], clip).sum(-1)
             terms["route_clip_fraction"] = is_clipped(*routes, clip).float().mean(-1)
             terms["route_entropy"] = entropy(new.route_distributions).mean(-1)
-        if reference is not None:
+        if references := [each.reference for each in batch if each.reference]:
+            reference = Scores.packed(references)
             terms["token_kl"] = sampled_kl(new.log_probs, reference.log_probs)
             terms["route_kl"] = exact_kl(new.route_distributions, reference.route_distributions).sum(-1)
-        if batch.returns is not None:
-            terms["value_loss"] = (values_of(self._value_head, new) - batch.returns).square()
+        if returns := [each.returns for each in batch if each.returns is not None]:
+            terms["value_loss"] = (values_of(self._value_head, new) - torch.cat(returns)).square()
         return terms
 
     def _watch_flat_groups(self, share: float) -> None:
