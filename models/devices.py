@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,7 @@ T = TypeVar("T")
 # Past this, a CPU takes minutes per row.
 MAX_CPU_PARAMETERS = 2.5e9
 WORKING_ROOM = 1.15
+_TRIM_EVERY_SECONDS = 60
 
 
 def pick_device() -> torch.device:
@@ -55,13 +57,23 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
+@cache
 def reuse_freed_memory() -> None:
-    """Make glibc keep freed tensors' pages. Faulting in fresh ones took a third of a CPU training step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 1 << 30)
+    """Make glibc keep freed tensors' pages. Faulting in fresh ones took a third of a CPU training step.
+
+    The heap then fragments without end, so the pages that are free are handed back now and then.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 1 << 30)
+
+    def trim() -> None:
+        while not threading.Event().wait(_TRIM_EVERY_SECONDS):
+            libc.malloc_trim(0)
+
+    threading.Thread(target=trim, name="malloc_trim", daemon=True).start()
 
 
 @dataclass(frozen=True)
