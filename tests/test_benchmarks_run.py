@@ -17,6 +17,7 @@ TINY_RUNS = {
     "gpu": ("--sizes tiny --batches 2 --tokens 4 --questions 1 --cap 4", "(holds.*){5}PPO step, 1 x 8 rollouts"),
     "grader": ("--tiny", r"gpro-data \| 100.00% \(20/20\).*math-verify's rate"),
     "ingest": ("scratch --tiny", r"100 \| 12 \|"),
+    "killed_improve": ("scratch --tiny STUDENT", "1 kills in 1 rounds.*without kills: True"),
     "large_workspace": ("scratch --tiny", "10 rows selected.*beside a slow sql"),
     "local_mining": ("--tiny", "vision tower.*decoder attention.*2.jsonl.* [12] failures .*On every file"),
     "picture_matching": ("--tiny", "of 3 re-saved images match"),
