@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 app = typer.Typer()
 
 DEMO_TOKEN_CAP = 48
-DEMO_CONFIG = {"warm_start": {"epochs": 2, "gpr_epochs": 0.5}, "ppo": {"steps": 3}}  # Far less than the defaults.
+DEMO_CONFIG = {"warm_start": {"epochs": 2, "gpr_epochs": 0.5}, "ppo": {"steps": 2}}  # Far less than the defaults.
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -104,7 +104,7 @@ def demo(
     model: Annotated[str, typer.Option(help="The model to mine and train.")] = "smolvlm-256m",
     charts: Annotated[
         int, typer.Option(min=4, help="How many charts to train on. A third as many are used for testing.")
-    ] = 120,
+    ] = 90,
 ) -> None:
     """Run `improve` on generated charts. Needs no key and no GPU."""
     from ..core.errors import GproError
