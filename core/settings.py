@@ -18,11 +18,15 @@ class StrictModel(BaseModel):
 
 
 class ImageFit(StrictModel):
-    """How images are resized: to at most `max_pixels`, with sides that `multiple` divides, or to one square."""
+    """How images are resized: to at most `max_pixels`, with sides that `multiple` divides, or to one square.
+
+    With `fill`, small images are enlarged to the budget too.
+    """
 
     max_pixels: int = Field(gt=0)
     multiple: int = Field(default=1, gt=0)
     square: bool = False
+    fill: bool = Field(default=False, exclude_if=lambda fill: not fill)  # So that other fits keep their stored keys.
 
     def admits(self, other: "ImageFit") -> bool:
         """Whether a model with this rule can be shown images sized by `other`: only a pixel budget may differ."""

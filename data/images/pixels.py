@@ -164,7 +164,10 @@ def fitted_size(width: int, height: int, fit: ImageFit) -> tuple[int, int]:
         return (math.isqrt(fit.max_pixels),) * 2
     step = fit.multiple
     columns, rows = round(width / step), round(height / step)
-    if columns * rows * step**2 > fit.max_pixels:
+    if fit.fill:  # Gemma 4's rule.
+        grow = math.sqrt(fit.max_pixels / (width * height))
+        columns, rows = math.floor(grow * width / step), math.floor(grow * height / step)
+    elif columns * rows * step**2 > fit.max_pixels:
         shrink = math.sqrt(width * height / fit.max_pixels)
         columns, rows = math.floor(width / shrink / step), math.floor(height / shrink / step)
     elif columns * rows < 4:
