@@ -1,8 +1,12 @@
 """Where and in what precision a model runs, and whether it fits. That is decided before anything large is loaded."""
 
 import ctypes
+import logging
 import platform
+import re
+import shutil
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,9 +18,11 @@ from torch import Tensor
 
 from ..core.downloads import size_text
 from ..core.environment import read_environment
-from ..core.errors import GproError, UsageError
+from ..core.errors import GproError, UsageError, first_line
 from .catalog import ALIASES, ModelSpec
 from .hub import parameter_count
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -24,15 +30,65 @@ T = TypeVar("T")
 MAX_CPU_PARAMETERS = 2.5e9
 WORKING_ROOM = 1.15
 _TRIM_EVERY_SECONDS = 60
+# Only torch's own allocator raises OutOfMemoryError. These are the words of the CUDA runtime and driver, of cuBLAS,
+# cuSOLVER and cuDNN, of NCCL, and of the CPU's allocator.
+_ALLOCATION_FAILED = re.compile(
+    r"out of memory|CUDA_ERROR_OUT_OF_MEMORY|_ALLOC(ATION)?_FAILED|Failed to CUDA \w* ?\w?alloc|can't allocate memory"
+    r"|std::bad_alloc"
+)
+# By major version of CUDA. Within one, any driver runs any build of torch.
+_FIRST_DRIVERS = {12: 525, 13: 580}
 
 
 def pick_device() -> torch.device:
-    device = torch.device(read_environment().device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cpu":
-        return device
-    if (device.index or 0) >= torch.cuda.device_count():
+    chosen = read_environment().device
+    if chosen == "cpu" or (chosen is None and not _has_cuda()):
+        return torch.device("cpu")
+    device = torch.device(chosen or "cuda")
+    if not _has_cuda() and (trouble := gpu_trouble()):
+        raise GproError(trouble)
+    if not _has_cuda() or (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(f"This machine has no {device}. Change or unset GPRO_DEVICE.")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _has_cuda() -> bool:
+    with warnings.catch_warnings(action="ignore"):  # `gpu_trouble` says it better.
+        return torch.cuda.is_available()
+
+
+def gpu_trouble() -> str | None:
+    """What to install, if this machine has a GPU that torch cannot use."""
+    if torch.version.cuda is None:
+        if shutil.which("nvidia-smi") is None:
+            return None
+        return f"PyTorch {torch.__version__} cannot use this machine's GPU. Install a CUDA build from pytorch.org."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if found := re.search(r"driver on your system is too old \(found version (\d+)\)", str(error)):
+            return _old_driver_advice(int(found[1]), torch.version.cuda)
+        if not re.search("Found no NVIDIA driver|No CUDA GPUs are available", str(error)):
+            return f"PyTorch cannot use this machine's GPU. Check that `nvidia-smi` works ({first_line(error)})"
+    return None
+
+
+def _old_driver_advice(driver: int, built_for: str) -> str:
+    """`driver` is the newest CUDA that it runs, written as 12040 for 12.4."""
+    major, first = driver // 1000, _FIRST_DRIVERS.get(int(built_for.partition(".")[0]))
+    newer = f"NVIDIA driver {first} or later" if first else f"a driver for CUDA {built_for}"
+    older = f", or a CUDA {major} build of torch and torchvision from pytorch.org" if major in _FIRST_DRIVERS else ""
+    return (
+        f"The GPU's driver is too old: it runs CUDA up to {major}.{driver % 1000 // 10}, and PyTorch "
+        f"{torch.__version__} needs CUDA {built_for}. Install {newer}{older}."
+    )
+
+
+def gpus_in_use() -> list[int]:
+    """Every visible GPU, unless GPRO_DEVICE names one or the CPU."""
+    if (device := pick_device()).type == "cpu":
+        return []
+    return list(range(torch.cuda.device_count())) if read_environment().device in (None, "cuda") else [device.index]
 
 
 def pick_dtype(device: torch.device) -> torch.dtype:
@@ -54,7 +110,11 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if isinstance(error, RuntimeError) and _ALLOCATION_FAILED.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 @cache
@@ -91,22 +151,40 @@ class Placement:
 
 
 def place_model(spec: ModelSpec) -> Placement:
+    """Refuses a model that cannot run here, and sets the precision of float32 products for one that can."""
     spec, device = spec.base or spec, pick_device()
     parameters = ALIASES[spec.name].billions * 1e9 if spec.name in ALIASES else parameter_count(spec.location)
     dtype = pick_dtype(device)
     placement = Placement(device, dtype, round(WORKING_ROOM * parameters * dtype.itemsize), free_bytes(device))
-    if device.type == "cpu" and parameters > MAX_CPU_PARAMETERS and read_environment().device is None:
-        raise GproError(
-            f"{spec.name} needs a GPU with {size_text(2 * WORKING_ROOM * parameters)} or more, and this machine has "
-            "none. Mine through one with --server URL, try --model smolvlm-256m, or set GPRO_DEVICE=cpu to wait "
-            "minutes a row."
-        )
+    if device.type == "cpu" and read_environment().device is None:
+        _check_without_gpu(spec, parameters)
+    if device.type == "cuda":
+        # For the float32 modules on a bfloat16 base, whose own rounding is eight times as coarse as TF32's.
+        torch.backends.cuda.matmul.allow_tf32 = dtype is torch.bfloat16
     if placement.needed_bytes > placement.free_bytes:
         raise GproError(
             f"{spec.name} does not fit {placement}. Use a smaller model, or serve this one on several GPUs and "
             "give --server URL."
         )
     return placement
+
+
+def _check_without_gpu(spec: ModelSpec, parameters: float) -> None:
+    trouble = gpu_trouble()
+    if parameters > MAX_CPU_PARAMETERS:
+        raise GproError(
+            trouble
+            or f"{spec.name} needs a GPU with {size_text(2 * WORKING_ROOM * parameters)} or more, and this machine has "
+            "none. Mine through one with --server URL, try --model smolvlm-256m, or set GPRO_DEVICE=cpu to wait "
+            "minutes a row."
+        )
+    if trouble:
+        _warn_once(f"{trouble} Until then, models run on the CPU.")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 @cache
