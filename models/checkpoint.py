@@ -70,6 +70,7 @@ class CheckpointDescription(StrictModel):
     tune: Tune
     lora_rank: int | None = Field(gt=0)
     lora_vision: bool = False
+    four_bit: bool = False  # Whether the base model was in 4 bits while it was trained.
     sample_routes: bool
     ask: AskSettings
     curriculum_id: str

@@ -19,8 +19,7 @@ from torch import Tensor
 from ..core.downloads import size_text
 from ..core.environment import read_environment
 from ..core.errors import GproError, UsageError, first_line
-from .catalog import ALIASES, ModelSpec
-from .hub import parameter_count
+from .catalog import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,11 @@ T = TypeVar("T")
 # Past this, a CPU takes minutes per row.
 MAX_CPU_PARAMETERS = 2.5e9
 WORKING_ROOM = 1.15
+# What training needs besides: its weights and their optimiser state, logits, and one long row's activations.
+_TRAINING_BYTES = 5e9
+_OFFERED_SHARE = 0.97  # Of a GPU's memory. The rest is the driver's.
 _TRIM_EVERY_SECONDS = 60
+FOUR_BIT_ADVICE = ' 4-bit weights take about a third of the memory: pip install ".[4bit]", and set GPRO_BITS=4.'
 # Only torch's own allocator raises OutOfMemoryError. These are the words of the CUDA runtime and driver, of cuBLAS,
 # cuSOLVER and cuDNN, of NCCL, and of the CPU's allocator.
 _ALLOCATION_FAILED = re.compile(
@@ -142,20 +145,34 @@ class Placement:
     dtype: torch.dtype
     needed_bytes: int
     free_bytes: int
+    four_bit: bool = False
 
     def __str__(self) -> str:
+        precision = "4 bits" if self.four_bit else str(self.dtype).removeprefix("torch.")
         return (
-            f"on {self.device} in {str(self.dtype).removeprefix('torch.')}: it needs at least "
+            f"on {self.device} in {precision}: it needs at least "
             f"{size_text(self.needed_bytes)}, and {size_text(self.free_bytes)} is free"
         )
+
+
+def outgrows_gpu(parameters: float, *, training: bool) -> bool:
+    """By the GPU's size and not by what is free just now, so that every stage and every rerun agree."""
+    if (device := pick_device()).type == "cpu":
+        return False
+    needed = WORKING_ROOM * parameters * pick_dtype(device).itemsize + _TRAINING_BYTES * training
+    return bool(needed > _OFFERED_SHARE * torch.cuda.get_device_properties(device).total_memory)
 
 
 def place_model(spec: ModelSpec) -> Placement:
     """Refuses a model that cannot run here, and sets the precision of float32 products for one that can."""
     spec, device = spec.base or spec, pick_device()
-    parameters = ALIASES[spec.name].billions * 1e9 if spec.name in ALIASES else parameter_count(spec.location)
-    dtype = pick_dtype(device)
-    placement = Placement(device, dtype, round(WORKING_ROOM * parameters * dtype.itemsize), free_bytes(device))
+    parameters, dtype = spec.parameters, pick_dtype(device)
+    weights = parameters * dtype.itemsize
+    if spec.four_bit:
+        from .backbone.four_bit import skeleton, weight_bytes  # It imports transformers.
+
+        weights = weight_bytes(skeleton(spec.location), dtype, four_bit=True)
+    placement = Placement(device, dtype, round(WORKING_ROOM * weights), free_bytes(device), spec.four_bit)
     if device.type == "cpu" and read_environment().device is None:
         _check_without_gpu(spec, parameters)
     if device.type == "cuda":
@@ -164,7 +181,7 @@ def place_model(spec: ModelSpec) -> Placement:
     if placement.needed_bytes > placement.free_bytes:
         raise GproError(
             f"{spec.name} does not fit {placement}. Use a smaller model, or serve this one on several GPUs and "
-            "give --server URL."
+            f"give --server URL.{'' if spec.four_bit else FOUR_BIT_ADVICE}"
         )
     return placement
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from ..core.errors import GproError, first_line
 from .checkpoint import DESCRIPTION_FILE
 
 # No pickled weights, and none of the exports to other formats that some repositories also hold.
-_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+_SECOND_COPY = "consolidated*"  # Mistral's models hold their weights twice.
 
 
 class _HiddenBar(tqdm):
@@ -27,7 +29,9 @@ class _HiddenBar(tqdm):
 
 def _listed(hub_id: str, patterns: list[str]) -> list[DryRunFileInfo]:
     """Without the library's progress bars, which would speak of a dry run in the middle of a real download."""
-    return snapshot_download(hub_id, allow_patterns=patterns, dry_run=True, tqdm_class=_HiddenBar)
+    return snapshot_download(
+        hub_id, allow_patterns=patterns, ignore_patterns=_SECOND_COPY, dry_run=True, tqdm_class=_HiddenBar
+    )
 
 
 @contextmanager
@@ -66,14 +70,15 @@ def model_folder(location: str) -> Path:
     """A folder with the whole model, downloaded first if need be."""
     if Path(location).is_dir():
         return Path(location)
+    download = partial(snapshot_download, location, allow_patterns=_MODEL_FILES, ignore_patterns=_SECOND_COPY)
     with _explained(location):
         with suppress(LocalEntryNotFoundError):
-            cached = Path(snapshot_download(location, allow_patterns=_MODEL_FILES, local_files_only=True))
+            cached = Path(download(local_files_only=True))
             if _is_whole(cached):
                 return cached
         files = _listed(location, _MODEL_FILES)
         announce_download(location, sum(file.file_size or 0 for file in files if file.will_download))
-        return Path(snapshot_download(location, allow_patterns=_MODEL_FILES))
+        return Path(download())
 
 
 def parameter_count(location: str) -> int:
@@ -81,7 +86,7 @@ def parameter_count(location: str) -> int:
     folder = Path(location) if Path(location).is_dir() else config_file(location).parent
     if Path(location).is_dir() or _is_whole(folder):
         count = 0
-        for path in folder.glob("*.safetensors"):
+        for path in set(folder.glob("*.safetensors")) - set(folder.glob(_SECOND_COPY)):
             try:
                 with safe_open(path, "numpy") as file:
                     count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
@@ -97,5 +102,9 @@ def _is_whole(folder: Path) -> bool:
     """The cache also lists snapshots of which only some files were ever fetched."""
     index = folder / "model.safetensors.index.json"
     weights = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else ["model.safetensors"]
-    needed = {"config.json", "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", *weights}
-    return all((folder / name).is_file() for name in needed)
+    any_of = [[name] for name in {"config.json", "tokenizer_config.json", *weights}]
+    any_of += [
+        ["tokenizer.json", "tokenizer.model", "vocab.json"],
+        ["preprocessor_config.json", "processor_config.json"],
+    ]
+    return all(any((folder / name).is_file() for name in names) for names in any_of)

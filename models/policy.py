@@ -60,9 +60,10 @@ def load_reader(spec: ModelSpec) -> PromptReader:
 
 def load_policy(spec: ModelSpec, reader: PromptReader) -> Policy:
     """What a checkpoint adds to the model that `reader` holds, which stays as it is."""
-    encoder = content_key((spec.base or spec).identity, reader.backbone.device.type, str(reader.backbone.dtype))
+    encoder = content_key((spec.base or spec).weights_identity, reader.backbone.device.type, str(reader.backbone.dtype))
     max_bytes = 1e9 * read_environment().feature_cache_gb
-    reader.disk_cache = FeatureCache(spec.feature_folder, encoder, max_bytes) if spec.feature_folder else None
+    feature_folder = None if spec.is_stock else spec.feature_folder
+    reader.disk_cache = FeatureCache(feature_folder, encoder, max_bytes) if feature_folder else None
     if spec.base is None:
         return Policy(reader)
     description = read_checkpoint_description(folder := Path(spec.location))

@@ -140,7 +140,7 @@ class Scorer:
         output = backbone.run_layers(
             torch.cat([before, hidden]),
             torch.cat([early, positions], -1),
-            PrefixTree(backbone.cache_shape, [*tree, (packing, prompt_of_row)]),
+            PrefixTree(backbone.cache_shape, [*tree, (packing, prompt_of_row)], [each.image_spans for each in heads]),
             router,
             [torch.cat([level, torch.zeros_like(hidden)]) for level in deep],
             recompute,

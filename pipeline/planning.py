@@ -77,11 +77,11 @@ def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loade
 
     trial, make_question = store.rows(_TRIAL, [run.run_id, TRIAL_ROWS]), QuestionMaker(store)
     examples = [Example(make_question(row), Kind.UNLABELLED, (row["solution"] or row["response"],)) for row in trial]
-    policy = loader.load(resolve_model(run.location, store.layout))
+    policy = loader.load(resolve_model(run.location, store.layout).fitted_to_gpu(training=True))
     pictures, image = list({picture for example in examples for picture in example.question.pictures}), 0.0
     for picture in pictures[:1] * 2:  # The first call is slow.
         started = time.perf_counter()
-        policy.backbone.encode(prepare_image(picture, run.ask.image_fit)).tokens.cpu()
+        policy.backbone.encode([prepare_image(picture, run.ask.image_fit)])[0].tokens.cpu()
         image = time.perf_counter() - started
     mining = sum(row["seconds"] or 0 for row in trial)
 

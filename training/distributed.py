@@ -28,8 +28,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..models.backbone.layers import DecoderStack
-from ..models.backbone.lora import fork
 from ..models.backbone.model import Backbone
+from ..models.backbone.sharing import fork
 
 T = TypeVar("T")
 

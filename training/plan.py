@@ -3,9 +3,10 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..core.environment import read_environment
 from ..core.errors import GproError, UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
@@ -14,7 +15,7 @@ from ..core.settings import AskSettings
 from ..data.curriculum_folder import Manifest, read_manifest
 from ..data.graders import functions_for
 from ..grading import grader_version
-from ..models.catalog import ModelSpec, resolve_model
+from ..models.catalog import FAMILY_NAMES, FOUR_BIT, ModelSpec, resolve_model
 from ..models.checkpoint import read_checkpoint_description
 from ..models.hub import config_file
 from .config import TrainConfig, with_defaults_for
@@ -77,6 +78,7 @@ def make_plan(
     if model is None and Path(manifest.model).is_absolute() and not Path(manifest.model).exists():
         raise UsageError(f"The mined model was at {manifest.model}. Give its present folder or hub id as --model.")
     spec = resolve_model(model or manifest.model, layout)
+    config = suited_to(spec, config)
     if config.model and (spec.base or spec).name != config.model:
         log.warning("These settings were written for %s, and the model is %s.", config.model, (spec.base or spec).name)
     if spec.base is not None:
@@ -87,12 +89,38 @@ def make_plan(
         log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
         ask = ask.model_copy(update={"image_fit": own_fit})
     config = with_defaults_for(config, manifest.rows, _hidden_size(spec.base or spec))
-    return TrainPlan(folder, manifest, spec, ask, config, layout, functions, graders)
+    return _in_its_precision(TrainPlan(folder, manifest, spec, ask, config, layout, functions, graders))
+
+
+def suited_to(spec: ModelSpec, config: TrainConfig) -> TrainConfig:
+    """The settings without what this model cannot have. A method that it cannot be trained by is refused."""
+    if spec.four_bit and config.tune == "full":
+        raise UsageError(f"{spec.name} runs in 4 bits here, and --tune full cannot change those. Use --tune lora.")
+    if not spec.is_stock:
+        return config
+    if config.base_tune != "lora":
+        raise UsageError(f"--tune {config.tune} needs a {FAMILY_NAMES} model. Use --tune lora for {spec.name}.")
+    return config.changed(without=(*config.without, *config.paths))
+
+
+def _in_its_precision(plan: TrainPlan) -> TrainPlan:
+    """A run that was begun in 4 bits goes on in them, even on a larger GPU."""
+    if plan.config.tune == "full":
+        return plan
+    if not read_environment().bits and not plan.warm_start_folder.exists():
+        packed = replace(plan, model=replace(plan.model, identity=plan.model.weights_identity + FOUR_BIT))
+        if packed.warm_start_folder.exists() or packed.checkpoint.exists():
+            return replace(plan, model=plan.model.in_four_bits(True))
+    return replace(plan, model=plan.model.fitted_to_gpu(training=True))
 
 
 def _hidden_size(model: ModelSpec) -> int:
     config = json.loads(config_file(model.location).read_bytes())
-    return int((config | config.get("text_config", {}))["hidden_size"])
+    if size := (config | config.get("text_config", {})).get("hidden_size"):
+        return int(size)
+    from transformers import AutoConfig  # Some files leave out what is their class's default.
+
+    return int(AutoConfig.from_pretrained(config_file(model.location)).get_text_config().hidden_size)
 
 
 def _check_continuable(checkpoint: Path, config: TrainConfig) -> None:

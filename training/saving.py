@@ -73,12 +73,13 @@ def publish_checkpoint(
     base, config, best = plan.model.base or plan.model, trainer.config, validator.best
     description = CheckpointDescription(
         base_model=public_name(base.location),
-        base_identity=base.identity,
+        base_identity=base.weights_identity,
         shape=trainer.gpr.shape if trainer.gpr else None,
         slow_paths=best.slow_paths,
         tune=config.base_tune,
         lora_rank=config.lora_rank if config.base_tune == "lora" else None,
         lora_vision=config.lora_vision,
+        four_bit=base.four_bit,
         sample_routes=best.sample_routes,
         ask=plan.ask,
         curriculum_id=plan.manifest.id,
@@ -87,11 +88,13 @@ def publish_checkpoint(
         outcome=validator.outcome(stopped_early),
     )
     template = files(__package__).joinpath("model_card.jinja").read_text(encoding="utf-8")
-    card = render(template, checkpoint=description, curriculum=plan.manifest, on_hub=base.location == base.identity)
+    card = render(
+        template, checkpoint=description, curriculum=plan.manifest, on_hub=base.location == base.weights_identity
+    )
     seen = (SeenRows.of_checkpoint(Path(plan.model.location)) if plan.model.base else SeenRows()).adding(
         [*trainer.examples, *validator.examples]
     )
-    note_place(plan.checkpoint.parent, base.identity, base.location)
+    note_place(plan.checkpoint.parent, base.weights_identity, base.location)
     with atomic_write(plan.checkpoint) as draft:
         shutil.copytree(validator.best_weights, draft)
         (draft / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2) + "\n", encoding="utf-8")

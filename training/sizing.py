@@ -11,6 +11,7 @@ from ..core.records import Route
 from ..core.settings import AskSettings
 from ..models.backbone.model import Backbone
 from ..models.backbone.prefill import typical_prompt_tokens
+from ..models.devices import FOUR_BIT_ADVICE
 from ..models.gpr.modules import GPRModules
 from ..models.scoring import LOGITS_AT_ONCE
 from .config import TrainConfig
@@ -32,8 +33,10 @@ class Footprint:
     cached_token: int  # Keys and values of one token.
     trained_token: int  # Activations of one token, with every layer's kept for the backward pass.
     recomputed_token: int  # The same with gradient checkpointing.
+    row_state: int  # What recurrent layers keep of one sequence.
     prompt_tokens: int
     response_tokens: int
+    four_bit: bool
 
 
 def device_bytes(device: torch.device) -> int:
@@ -50,7 +53,7 @@ def footprint(
     size = backbone.dtype.itemsize
     # In float32: the weight, its gradient, two moments, the KL reference, and a copy for summing over processes.
     each_weight = 4 * (4 + (config.ppo.kl_weight != 0) + (processes > 1))
-    resident = size * sum(weight.numel() for weight in backbone.family.model.parameters()) + 3 * 4 * LOGITS_AT_ONCE
+    resident = backbone.weight_bytes + 3 * 4 * LOGITS_AT_ONCE
     resident += tuned * (16 // processes + 1 + size if config.tune == "full" else each_weight)
     if config.lora_vision:  # One image's activations, at a patch for every 14 x 14 pixels.
         linears = (each for each in backbone.family.vision_encoder().modules() if isinstance(each, torch.nn.Linear))
@@ -62,15 +65,18 @@ def footprint(
     if gpr is not None:
         resident += each_weight * sum(weight.numel() for weight in gpr.parameters())
         gpr_layers, gpr_layer = len(gpr.layers), 4 * (2 * len(Route) * backbone.hidden_size + 16 * gpr.shape.path_width)
+    logits = size * backbone.vocabulary_size * backbone.is_stock  # Its own forward pass makes them all at once.
     return Footprint(
         device_type=backbone.device.type,
         device_total=device_bytes(backbone.device),
         resident=resident,
         cached_token=backbone.cache_shape.bytes_per_token,
-        trained_token=backbone.layer_count * layer + gpr_layers * gpr_layer,
-        recomputed_token=backbone.layer_count * backbone.hidden_size * size + 2 * (layer + gpr_layer),
+        trained_token=backbone.layer_count * layer + gpr_layers * gpr_layer + logits,
+        recomputed_token=backbone.layer_count * backbone.hidden_size * size + 2 * (layer + gpr_layer) + logits,
+        row_state=backbone.cache_shape.bytes_per_row,
         prompt_tokens=typical_prompt_tokens(ask.image_fit),
         response_tokens=ask.max_new_tokens,
+        four_bit=backbone.four_bit,
     )
 
 
@@ -92,7 +98,7 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
     prompt, response = footprint.prompt_tokens, footprint.response_tokens
     longest = pass_tokens(1, config.tune != "gpr", prompt, response)
     # A sequence's own cache, and its share of the prompts and of the perception path's keys.
-    sequence = footprint.cached_token * (prompt + response + prompt * 5 // 8)
+    sequence = footprint.cached_token * (prompt + response + prompt * 5 // 8) + 2 * footprint.row_state
     least = max(longest * footprint.recomputed_token, sequence)
     room = _USABLE_SHARE * footprint.device_total - footprint.resident
     if room < least and config.runtime.micro_batch_tokens is None:
@@ -100,6 +106,8 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
         raise GproError(
             f"Training needs about {size_text((footprint.resident + least) / _USABLE_SHARE)} on each device, which has "
             f"{size_text(footprint.device_total)}. {advice}, or mine with a lower --max-new-tokens."
+            + FOUR_BIT_ADVICE
+            * (config.tune != "full" and not footprint.four_bit)
         )
     most_tokens, most_sequences, most_cached = _LARGEST[footprint.device_type]
     # A decoder in training changes at every update, so its keys and values are never worth keeping.

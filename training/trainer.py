@@ -18,9 +18,10 @@ from ..core.iterables import distinct_by
 from ..core.records import Message, Question, Route
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import Example
-from ..models.backbone.lora import fork, tuned_weights, with_lora
+from ..models.backbone.lora import tuned_weights, with_lora
 from ..models.backbone.model import Backbone
 from ..models.backbone.prefill import Context
+from ..models.backbone.sharing import fork
 from ..models.checkpoint import DECODER_FILE, WEIGHTS_FILE, GPRShape
 from ..models.devices import is_out_of_memory
 from ..models.gpr.modules import GPRModules
@@ -93,7 +94,6 @@ class Trainer:
         self.acting = backbone
         self.learning = backbone.with_parts(sharded_copy(backbone)) if tune == "full" else backbone
         self.base_weights = tuned_weights(self.learning, tune)
-        self._idle = Context(start.reader.tokenizer.prompt(Message("."), {}), ())
 
         tuned = sum(weight.numel() for weight in self.base_weights.values())
         needs = footprint(self.acting, self.gpr, tuned, ask, config, processes.size)
@@ -105,6 +105,7 @@ class Trainer:
         # With a cache, prompts are read unbatched, so that a resumed run, whose cache is empty, rounds as before.
         cache_bytes = round((self.config.runtime.prompt_cache_gb or 0) * 1e9)
         self.reader = start.reader.fork(self.acting, cache_bytes=cache_bytes, batched=not cache_bytes)
+        self.reader.encoded_pixels = 0  # Likewise, images are encoded one at a time.
         self.train_base(True)
 
     def train_base(self, wanted: bool) -> None:
@@ -194,7 +195,8 @@ class Trainer:
 
     def _idle_loss(self) -> Tensor:
         """A pass that teaches nothing, to keep in step with processes that have more micro-batches."""
-        scores = Scorer(self.learning, None).score([self._idle], [[self.acting.end_token]])
+        idle = Context(self.reader.tokenizer.prompt(Message("."), {}), ())
+        scores = Scorer(self.learning, None).score([idle], [[self.acting.end_token]])
         return 0 * scores.log_probs.sum()
 
     @property
@@ -280,7 +282,8 @@ class Trainer:
 
     def _tokens(self, batch: Sequence[Response]) -> int:
         prompt, response = max(each.prompt_length for each in batch), max(len(each.tokens) for each in batch)
-        prompts_run = len({each.question for each in batch}) if self.trains_base else 0
+        sharing = [each.question for each in batch]  # A stock model runs a prompt again for each response.
+        prompts_run = len(sharing if self.acting.is_stock else set(sharing)) if self.trains_base else 0
         return pass_tokens(len(batch), prompts_run, prompt, response)
 
 
@@ -292,7 +295,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _new_gpr(backbone: Backbone, config: TrainConfig) -> GPRModules | None:
-    if not config.paths:
+    if not config.paths or backbone.is_stock:
         return None
     shape = GPRShape.for_decoder(backbone.hidden_size, backbone.layer_count, config.gpr.layer_spacing)
     widths = config.gpr.model_dump(exclude={"layer_spacing"}, exclude_none=True)

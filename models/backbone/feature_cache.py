@@ -43,9 +43,8 @@ class FeatureCache:
         """The features, and the seconds that it took to make them."""
         with suppress(OSError, SafetensorError), safe_open(self.path(picture, fit), "pt") as file:
             about, (tokens, *deep) = file.metadata(), file.get_tensor("levels").to(device, copy=True)
-            return ImageFeatures(tokens, int(about["rows"]), int(about["columns"]), tuple(deep)), float(
-                about["seconds"]
-            )
+            rows, columns, batched = int(about["rows"]), int(about["columns"]), "batched" in about
+            return ImageFeatures(tokens, rows, columns, tuple(deep), batched), float(about["seconds"])
         return None
 
     def put(self, picture: Picture, fit: ImageFit, features: ImageFeatures, seconds: float) -> None:
@@ -54,6 +53,7 @@ class FeatureCache:
             # This also fails if there is no workspace, as on a worker that does not share the disk.
             if room >= 0 and shutil.disk_usage(self.folder.parent).free > _KEEP_FREE_BYTES:
                 about = {"rows": str(features.rows), "columns": str(features.columns), "seconds": str(seconds)}
+                about |= {"batched": ""} if features.batched else {}
                 with atomic_write(path) as draft:
                     _evict(path.parent, room)
                     save_weights(draft, {"levels": torch.stack([features.tokens, *features.deep])}, about)

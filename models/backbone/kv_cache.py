@@ -1,47 +1,109 @@
-"""Key-value caches, and attention over them: for passes over whole responses, and for decoding step by step."""
+"""What layers keep of earlier tokens, and passes of whole prompts or responses over it.
 
-from collections.abc import Sequence
+Most layers keep each token's keys and values. A recurrent layer keeps one state of a fixed size for each row.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .attention import Packing, attend
+from .layers import Recurrence, State
 
-# A segment is the keys and values of a run of prompt tokens: [layers, 2, heads, tokens, size].
-Segments = Sequence[Tensor]
+# For each row, where each of its images starts and ends among its new tokens.
+ImageSpans = Sequence[Sequence[tuple[int, int]]]
+
+
+@dataclass(frozen=True)
+class KeyShape:
+    """One kind of attention layer."""
+
+    key_heads: int
+    heads_per_key: int
+    head_size: int
+    window: int | None = None  # A token sees only so many tokens, itself included.
+    sees_whole_images: bool = False  # An image's tokens also see the rest of that image.
 
 
 @dataclass(frozen=True)
 class CacheShape:
-    """What a family's layers keep of each token."""
+    """By layer. One that borrows another layer's keys is in neither mapping. States are in float32."""
 
-    layers: int
-    key_heads: int
-    heads_per_key: int
-    head_size: int
+    keys: Mapping[int, KeyShape]
+    states: Mapping[int, tuple[tuple[int, ...], ...]]
     dtype: torch.dtype
     device: torch.device
 
-    @property
+    @cached_property
+    def kinds(self) -> dict[KeyShape, list[int]]:
+        """The layers of each kind, whose keys and values are stored as one tensor."""
+        return {kind: [layer for layer in self.keys if self.keys[layer] == kind] for kind in self.keys.values()}
+
+    def place(self, layer: int) -> tuple[KeyShape, int]:
+        return self.keys[layer], self.kinds[self.keys[layer]].index(layer)
+
+    @cached_property
     def bytes_per_token(self) -> int:
-        return 2 * self.layers * self.key_heads * self.head_size * self.dtype.itemsize
+        return sum(2 * kind.key_heads * kind.head_size for kind in self.keys.values()) * self.dtype.itemsize
+
+    @cached_property
+    def bytes_per_row(self) -> int:
+        return 4 * sum(math.prod(size) for sizes in self.states.values() for size in sizes)
+
+    def blank_state(self, layer: int) -> State:
+        return tuple(torch.zeros(size, device=self.device) for size in self.states[layer])
 
 
-def _stack(shape: CacheShape, rows: Sequence[Segments], room: int) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """What a run of prompt tokens leaves behind."""
+
+    shape: CacheShape
+    tokens: int
+    keys: Mapping[KeyShape, Tensor]  # [layers of the kind, 2, heads, tokens, size]
+    states: Mapping[int, State]  # By layer, after the last token.
+
+    def __getitem__(self, layer: int) -> Tensor:
+        """The layer's keys and values, [2, heads, tokens, size]."""
+        kind, place = self.shape.place(layer)
+        return self.keys[kind][place]
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens * self.shape.bytes_per_token + self.shape.bytes_per_row
+
+
+Segments = Sequence[Segment]
+
+
+def _stack(shape: CacheShape, rows: Sequence[Segments], room: int) -> tuple[dict[KeyShape, Tensor], Tensor]:
     """Left-pad rows into [layers, 2, batch, heads, longest + room, size]; also [batch, longest] real slots."""
-    lengths = [sum(segment.shape[-2] for segment in segments) for segments in rows]
-    longest = max(lengths)
-    size = (shape.layers, 2, len(rows), shape.key_heads, longest + room, shape.head_size)
-    stacked = torch.empty(size, dtype=shape.dtype, device=shape.device)
-    for row, (segments, length) in enumerate(zip(rows, lengths, strict=True)):
-        start = longest - length
-        stacked[:, :, row, :, :start] = 0  # Masked out, but a stray NaN would still spread.
-        for segment in segments:
-            stacked[:, :, row, :, start : start + segment.shape[-2]] = segment
-            start += segment.shape[-2]
+    lengths = [sum(segment.tokens for segment in segments) for segments in rows]
+    longest, stacks = max(lengths), {}
+    for kind, layers in shape.kinds.items():
+        size = (len(layers), 2, len(rows), kind.key_heads, longest + room, kind.head_size)
+        stacks[kind] = stacked = torch.empty(size, dtype=shape.dtype, device=shape.device)
+        for row, (segments, length) in enumerate(zip(rows, lengths, strict=True)):
+            start = longest - length
+            stacked[:, :, row, :, :start] = 0  # Masked out, but a stray NaN would still spread.
+            for segment in segments:
+                stacked[:, :, row, :, start : start + segment.tokens] = segment.keys[kind]
+                start += segment.tokens
     real = torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]
-    return stacked, real.to(shape.device)
+    return stacks, real.to(shape.device)
+
+
+def _states_after(shape: CacheShape, rows: Sequence[Segments], layer: int) -> State:
+    states = (segments[-1].states[layer] if segments else shape.blank_state(layer) for segments in rows)
+    return tuple(torch.stack(parts) for parts in zip(*states, strict=True))
+
+
+def _of_rows(state: State, rows: Tensor) -> State:
+    return tuple(part.index_select(0, rows) for part in state)
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,56 +113,113 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 class _CausalRows:
     """Rows of new tokens. Each sees the slots of its cache that `real` [batch, slots] marks, and itself so far."""
 
-    def __init__(self, shape: CacheShape, packing: Packing, real: Tensor) -> None:
-        self._packing = packing
-        causal = real.new_ones(len(real), packing.length, packing.length).tril()
-        visible = torch.cat([real[:, None].expand(-1, packing.length, -1), causal], -1)
-        # Query heads that share a key head are laid end to end, so that keys are never copied per head.
-        self._mask = _additive(visible, shape.dtype).repeat(1, shape.heads_per_key, 1)[:, None]
+    def __init__(self, shape: CacheShape, packing: Packing, real: Tensor, images: ImageSpans) -> None:
+        self.packing, self._masks = packing, {}
+        for kind in shape.kinds:
+            own = real.new_ones(len(real), packing.length, packing.length).tril()
+            for row, spans in enumerate(images if kind.sees_whole_images else ()):
+                for start, end in spans:
+                    own[row, start:end, start:end] = True
+            visible = torch.cat([real[:, None].expand(-1, packing.length, -1), own], -1)
+            if kind.window is not None:
+                places = torch.cat([real, real.new_ones(len(real), packing.length)], 1).cumsum(1)
+                visible &= places[:, None] > places[:, -packing.length :, None] - kind.window
+            # Query heads that share a key head are laid end to end, so that keys are never copied per head.
+            self._masks[kind] = _additive(visible, shape.dtype).repeat(1, kind.heads_per_key, 1)[:, None]
 
     def padded(self, states: Tensor) -> Tensor:
         """[tokens, heads, size] to [batch, heads, length, size]."""
-        return self._packing.unpack(states).transpose(1, 2)
+        return self.packing.unpack(states).transpose(1, 2)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def attend(self, kind: KeyShape, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """Packed queries, and the padded keys and values of the cache and the new tokens together."""
         queries = self.padded(queries)
         grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[-1])
-        attended = attend(grouped, keys, values, self._mask, scale)
-        return self._packing.pack(attended.reshape(queries.shape).transpose(1, 2).flatten(2))
+        attended = attend(grouped, keys, values, self._masks[kind], scale)
+        return self.packing.pack(attended.reshape(queries.shape).transpose(1, 2).flatten(2))
 
 
 class PrefixCache:
     """One pass over new tokens after constant prefixes; row r follows `prefixes[prefix_of_row[r]]`."""
 
     def __init__(
-        self, shape: CacheShape, packing: Packing, prefixes: Sequence[Segments], prefix_of_row: Tensor
+        self,
+        shape: CacheShape,
+        packing: Packing,
+        prefixes: Sequence[Segments],
+        prefix_of_row: Tensor,
+        images: ImageSpans = (),
     ) -> None:
-        self._cache, real = _stack(shape, prefixes, room=0)
-        self._prefix_of_row = prefix_of_row
-        self._rows = _CausalRows(shape, packing, real[prefix_of_row])
+        self._shape, self._prefixes, self._prefix_of_row = shape, prefixes, prefix_of_row
+        self._stacks, real = _stack(shape, prefixes, room=0)
+        self._rows = _CausalRows(shape, packing, real[prefix_of_row], images)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        cache = self._cache[layer].index_select(1, self._prefix_of_row)
+        kind, place = self._shape.place(layer)
+        cache = self._stacks[kind][place].index_select(1, self._prefix_of_row)
         keys, values = (
             torch.cat([old, self._rows.padded(new)], 2) for old, new in zip(cache, (keys, values), strict=True)
         )
-        return self._rows.attend(queries, keys, values, scale)
+        return self._rows.attend(kind, queries, keys, values, scale)
+
+    def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
+        return self._scan(layer, inputs, recurrence)[0]
+
+    def _scan(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> tuple[Tensor, State]:
+        before = _of_rows(_states_after(self._shape, self._prefixes, layer), self._prefix_of_row)
+        return recurrence.scan(inputs, self._rows.packing, before)
+
+
+class Prefill(PrefixCache):
+    """A pass that keeps what its tokens leave behind. Each row has a prefix of its own."""
+
+    def __init__(self, shape: CacheShape, packing: Packing, prefixes: Sequence[Segments], images: ImageSpans) -> None:
+        super().__init__(shape, packing, prefixes, torch.arange(len(prefixes), device=shape.device), images)
+        self._keys: dict[int, Tensor] = {}
+        self._states: dict[int, State] = {}
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        self._keys[layer] = torch.stack([keys, values])
+        return super().__call__(layer, queries, keys, values, scale)
+
+    def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
+        outputs, self._states[layer] = self._scan(layer, inputs, recurrence)
+        return outputs
+
+    def segments(self) -> list[Segment]:
+        """One a row, each with memory of its own."""
+        lengths = self._rows.packing.lengths
+        by_row = {
+            kind: torch.stack([self._keys[layer] for layer in layers]).transpose(2, 3).split(lengths, 3)
+            for kind, layers in self._shape.kinds.items()
+        }
+        return [
+            Segment(
+                self._shape,
+                length,
+                {kind: rows[row].clone(memory_format=torch.contiguous_format) for kind, rows in by_row.items()},
+                {layer: tuple(part[row].clone() for part in state) for layer, state in self._states.items()},
+            )
+            for row, length in enumerate(lengths)
+        ]
 
 
 class PrefixTree:
     """One pass over images, the questions about them and the responses to those, for when the prompts' keys depend
     on trained weights. Each image and each question is still run once.
 
-    A level is a packing of rows, and for each row the row of the level before that it continues.
+    A level is a packing of rows, and for each row the row of the level before that it continues. `images` are those
+    of the first level.
     """
 
-    def __init__(self, shape: CacheShape, levels: Sequence[tuple[Packing, Tensor]]) -> None:
+    def __init__(self, shape: CacheShape, levels: Sequence[tuple[Packing, Tensor]], images: ImageSpans) -> None:
+        self._shape = shape
         self._levels: list[tuple[_CausalRows, Tensor]] = []
         self._sizes = [sum(packing.lengths) for packing, _ in levels]
         real = torch.ones(1, 0, dtype=torch.bool, device=shape.device)
         for packing, parents in levels:
-            self._levels.append((_CausalRows(shape, packing, real := real[parents]), parents))
+            rows = _CausalRows(shape, packing, real := real[parents], () if self._levels else images)
+            self._levels.append((rows, parents))
             lengths = torch.tensor(packing.lengths, device=shape.device)
             real = torch.cat([real, torch.arange(packing.length, device=shape.device) < lengths[:, None]], 1)
 
@@ -112,8 +231,15 @@ class PrefixTree:
                 torch.cat([old.index_select(0, parents), rows.padded(own)], 2)
                 for old, own in zip(seen, new, strict=True)
             ]
-            attended.append(rows.attend(asking, seen[0], seen[1], scale))
+            attended.append(rows.attend(self._shape.keys[layer], asking, seen[0], seen[1], scale))
         return torch.cat(attended)
+
+    def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
+        state, outputs = _states_after(self._shape, [()], layer), []
+        for (rows, parents), part in zip(self._levels, inputs.split(self._sizes), strict=True):
+            output, state = recurrence.scan(part, rows.packing, _of_rows(state, parents))
+            outputs.append(output)
+        return torch.cat(outputs)
 
 
 class StaticCache:
@@ -121,36 +247,54 @@ class StaticCache:
     shape or address and takes its place from a tensor, so that it can be recorded once and replayed."""
 
     def __init__(self, shape: CacheShape, rows: Sequence[Segments], room: int) -> None:
-        self._cache, real = _stack(shape, rows, room)
+        self._shape = shape
+        self._stacks, real = _stack(shape, rows, room)
+        self._states = {layer: _states_after(shape, rows, layer) for layer in shape.states}
         self._start = self._span = real.shape[1]
         self._real = torch.cat([real, real.new_ones(len(real), room)], -1)
         self._slots = torch.arange(self._real.shape[1], device=real.device)
 
     def reach(self, steps: int) -> None:
         """Attend over enough slots for so many steps in all."""
-        self._cache[..., self._span : self._start + steps, :] = 0
+        self._views: dict[int, tuple[Tensor, Tensor, int | None]] = {}
+        for kind, stacked in self._stacks.items():
+            stacked[..., self._span : self._start + steps, :] = 0
+            views = stacked[..., : self._start + steps, :].flatten(0, 1).unbind()
+            for place, layer in enumerate(self._shape.kinds[kind]):
+                self._views[layer] = views[2 * place], views[2 * place + 1], kind.window
         self._span = self._start + steps
-        self._views = self._cache[..., : self._span, :].flatten(0, 1).unbind()
 
     def begin(self, step: Tensor) -> None:
-        self._slot = self._start + step
-        visible = self._real[:, : self._span] & (self._slots[: self._span] <= self._slot)
-        self._mask = _additive(visible, self._cache.dtype)[:, None, None]
+        self._slot, slots = self._start + step, self._slots[: self._span]
+        visible = self._real[:, : self._span] & (slots <= self._slot)
+        self._masks = {
+            kind.window: _additive(
+                visible & (slots > self._slot - kind.window) if kind.window else visible, self._shape.dtype
+            )[:, None, None]
+            for kind in self._stacks
+        }
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        all_keys = self._views[2 * layer].index_copy_(2, self._slot, keys[:, :, None])
-        all_values = self._views[2 * layer + 1].index_copy_(2, self._slot, values[:, :, None])
+        all_keys, all_values, window = self._views[layer]
+        all_keys.index_copy_(2, self._slot, keys[:, :, None])
+        all_values.index_copy_(2, self._slot, values[:, :, None])
         grouped = queries.view(*keys.shape[:2], -1, keys.shape[-1])
-        return attend(grouped, all_keys, all_values, self._mask, scale).reshape(len(queries), -1)
+        return attend(grouped, all_keys, all_values, self._masks[window], scale).reshape(len(queries), -1)
+
+    def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
+        return recurrence.step(inputs, self._states[layer])
 
     def drop(self, leaving: list[bool]) -> list[int]:
         """Fill the places of leaving rows from the end, which moves the least. Return the rows' new order."""
         count = leaving.count(False)
         last = (row for row in range(count, len(leaving)) if not leaving[row])
         order = [next(last) if leaving[place] else place for place in range(count)]
-        for place, row in enumerate(order):
-            if place != row:
-                self._cache[:, :, place, :, : self._span] = self._cache[:, :, row, :, : self._span]
-        self._cache, self._real = self._cache[:, :, :count], self._real[order]
+        for kind, stacked in self._stacks.items():
+            for place, row in enumerate(order):
+                if place != row:
+                    stacked[:, :, place, :, : self._span] = stacked[:, :, row, :, : self._span]
+            self._stacks[kind] = stacked[:, :, :count]
+        self._states = {layer: tuple(part[order] for part in state) for layer, state in self._states.items()}
+        self._real = self._real[order]
         self.reach(self._span - self._start)
         return order

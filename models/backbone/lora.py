@@ -1,15 +1,14 @@
 """LoRA adapters, and which of a base model's weights training changes."""
 
-import copy
-from typing import TypeVar
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from ..checkpoint import Tune
+from .linears import plain_linears
 from .model import Backbone
-
-Module = TypeVar("Module", bound=nn.Module)
+from .sharing import Module, fork
 
 SCALE = 2  # LoRA's alpha, divided by its rank.
 
@@ -29,31 +28,37 @@ class LoRALinear(nn.Module):
         self.lora_B = nn.ModuleDict({"default": up.to(base.weight.device)})
         self._weights = down.weight, up.weight
 
+    @property
+    def weight(self) -> Tensor:
+        """Some models look at it for its precision."""
+        return self.base_layer.weight
+
     def forward(self, inputs: Tensor) -> Tensor:
         flat, (down, up) = inputs.flatten(0, -2), self._weights
         output = torch.addmm(self.base_layer(flat), flat @ down.to(flat.dtype).T, up.to(flat.dtype).T, alpha=SCALE)
         return output if inputs.dim() == 2 else torch.unflatten(output, 0, inputs.shape[:-1])
 
 
-def fork(module: Module) -> Module:
-    """A copy that shares the frozen weights, and so costs only the memory of those being trained."""
-    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters() if not weight.requires_grad})
-
-
-def _adapted(module: Module, rank: int) -> Module:
-    """A copy that shares the module's weights, with an adapter on each linear layer. Adapters start at zero."""
-    if any(isinstance(each, LoRALinear) for each in module.modules()):
+def _adapted(module: Module, linears: Iterable[nn.Linear], rank: int) -> Module:
+    """A copy that shares the module's weights, with an adapter on each of `linears`. Adapters start at zero."""
+    wanted = {id(linear.weight) for linear in linears}
+    wanted -= {id(each.weight) for each in module.modules() if isinstance(each, LoRALinear)}
+    if not wanted:
         return module
     adapted = fork(module)
-    for name, linear in list(adapted.named_modules()):
-        if isinstance(linear, nn.Linear):
+    for name, linear in plain_linears(adapted).items():
+        if id(linear.weight) in wanted:
             adapted.set_submodule(name, LoRALinear(linear, rank).requires_grad_(False))
     return adapted
 
 
 def with_lora(backbone: Backbone, rank: int, *, vision: bool) -> Backbone:
     """Adapters on the decoder and, with `vision`, on the vision tower and connector. Those that it has already stay."""
-    return backbone.with_parts(_adapted(backbone.stack, rank), _adapted(backbone.vision, rank) if vision else None)
+    family = backbone.family
+    return backbone.with_parts(
+        _adapted(backbone.stack, family.stack_linears(vision=vision), rank),
+        _adapted(backbone.vision, plain_linears(family.vision_encoder()).values() if vision else (), rank),
+    )
 
 
 def tuned_weights(backbone: Backbone, tune: Tune) -> dict[str, nn.Parameter]:

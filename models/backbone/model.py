@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,45 +13,55 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ...core.errors import GproError, first_line
-from ..catalog import ModelSpec
-from ..devices import place_model, reuse_freed_memory
+from ..catalog import ModelSpec, family_of
+from ..devices import is_out_of_memory, place_model, reuse_freed_memory
 from ..hub import model_folder
-from .families import FAMILIES, ImageFeatures
+from .families import FAMILIES, ImageFeatures, Stock
+from .four_bit import keep_trainable, quantization_settings, weight_bytes
 from .layers import Attention, DecoderStack, ForwardContext, SlowPaths
+from .linears import decoder_linears
 
 log = logging.getLogger(__name__)
 
 
 class Backbone:
+    """A stock one has no family of its own. It cannot run `embed`, `run_layers` or `logits`, nor have GPR modules."""
+
     def __init__(self, model: Any, processor: Any) -> None:
         model.eval().requires_grad_(False)
-        self.family = FAMILIES[model.config.model_type](model, processor)
+        self.family = family = FAMILIES[family_of(model.config.to_dict())](model, processor)
+        self.is_stock = isinstance(family, Stock)
         self.processor = processor
         self.tokenizer = processor.tokenizer
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self._decoder = model.get_decoder()
-        self._head = model.get_output_embeddings()
-        self.stack = self.family.decoder_stack()
-        self.cache_shape = self.family.cache_shape()
-        self.vision = self.family.vision_encoder()
+        self.stack = family.decoder_stack()
+        self.cache_shape = family.cache_shape()
+        self.vision = family.vision_encoder()
 
-        config = model.config.text_config
-        self.hidden_size: int = config.hidden_size
-        self.layer_count: int = config.num_hidden_layers
-        self.context_length: int = config.max_position_embeddings
-        self.ffn_size: int = config.intermediate_size
-        self.vocabulary_size: int = self._head.out_features
+        self.hidden_size: int = family.config.hidden_size
+        self.layer_count: int = family.config.num_hidden_layers
+        self.context_length: int = getattr(family.config, "max_position_embeddings", sys.maxsize)
+        self.ffn_size = max(linear.out_features for linear in decoder_linears(model).values())
+        self.vocabulary_size: int = model.get_output_embeddings().out_features
+        self.four_bit: bool = getattr(model, "is_loaded_in_4bit", False)
+        self.weight_bytes = weight_bytes(model, self.dtype, four_bit=self.four_bit)
 
-        self.end_token: int = self.tokenizer.eos_token_id
-        configured = model.generation_config.eos_token_id or []
-        self.stop_tokens = {self.end_token, *([configured] if isinstance(configured, int) else configured)}
+        control = self.tokenizer.get_added_vocab()
+        self.end_token: int = control[family.end_of_turn] if family.end_of_turn else self.tokenizer.eos_token_id
+        configured = model.generation_config.eos_token_id
+        others = configured if isinstance(configured, list) else [configured]
+        self.stop_tokens: set[int] = {self.end_token, self.tokenizer.eos_token_id, *others} - {None}
         # The output layer is padded past the tokenizer's last token; those ids stand for no text.
         self.banned_tokens: list[int] = [
-            *self.tokenizer.convert_tokens_to_ids(list(self.family.vision_tokens)),
-            *range(len(self.tokenizer), self._head.out_features),
+            *(
+                control[token]
+                for token in family.vision_tokens
+                if control.get(token, sys.maxsize) < self.vocabulary_size
+            ),
+            *range(len(self.tokenizer), self.vocabulary_size),
         ]
-        self._banned = torch.tensor(self.banned_tokens, device=self.device)
+        self._banned = torch.tensor(self.banned_tokens, dtype=torch.long, device=self.device)
 
     def with_parts(self, stack: DecoderStack, vision: nn.Module | None = None) -> Self:
         """Other decoder layers, and perhaps another vision encoder, with the same embeddings and output layer."""
@@ -58,33 +69,36 @@ class Backbone:
         other.stack, other.vision = stack, self.vision if vision is None else vision
         return other
 
-    def encode(self, image: Image.Image) -> ImageFeatures:
-        return self.family.encode(self.vision, image)
+    def encode(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
+        return self.family.encode(self.vision, images)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embeddings: Tensor = self._decoder.embed_tokens(tokens)
-        return embeddings
+        return self.family.embed(tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 next-token logits from final hidden states. Sampling and scoring share this."""
-        logits: Tensor = self._head(self._decoder.norm(hidden))
-        return logits.float().index_fill_(-1, self._banned, -1e9)  # Finite, so that p * log(p) stays a number.
+        return self.ban(self.family.logits(hidden))
+
+    def ban(self, logits: Tensor) -> Tensor:
+        """In place. They stay finite, so that p * log(p) stays a number."""
+        return logits.index_fill_(-1, self._banned, -1e9)
 
     def run_layers(
         self,
-        hidden: Tensor,
+        embeddings: Tensor,
         positions: Tensor,
         attention: Attention,
         slow_paths: SlowPaths | None = None,
         deep_features: Sequence[Tensor] = (),
         recompute: bool = False,
     ) -> Tensor:
-        """Pass packed embeddings [tokens, hidden] at `positions` [3, tokens] through every decoder layer.
+        """Pass packed `embeddings` at `positions` [3, tokens] through every decoder layer.
 
         `deep_features`, each [tokens, hidden], are added after the first layers.
         """
         cos, sin = (part.to(self.dtype) for part in self.family.rotary_embedding(positions))
-        output: Tensor = self.stack(hidden, ForwardContext(cos, sin, attention, slow_paths, recompute), deep_features)
+        hidden, side_inputs = self.family.layer_inputs(embeddings, deep_features)
+        output: Tensor = self.stack(hidden, ForwardContext(cos, sin, attention, slow_paths, recompute), side_inputs)
         return output
 
 
@@ -93,6 +107,9 @@ def load_backbone(spec: ModelSpec) -> Backbone:
     log.info("Loading %s %s.", spec.name, placement)
     folder, device, dtype = model_folder(spec.location), placement.device, placement.dtype
     transformers.logging.disable_progress_bar()
+    options: dict[str, Any] = {}
+    if spec.four_bit:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**quantization_settings(str(folder), dtype))
     try:
         processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         loaded: Any = transformers.AutoModelForImageTextToText.from_pretrained(
@@ -102,14 +119,18 @@ def load_backbone(spec: ModelSpec) -> Backbone:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **options,
         )
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise GproError(f"{spec.name} does not fit in the memory of {device}. Use a smaller model.") from error
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise GproError(f"Cannot load {spec.name}; check its files ({first_line(error)})") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers fills these in at random, and only warns.
         raise GproError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Copy the model again.")
+    keep_trainable(model)
     if device.type == "cpu":
         reuse_freed_memory()
     else:  # cuDNN's attention builds a plan for each new shape, and here nearly every pass has one.

@@ -7,7 +7,7 @@ for as long as the backbone does not change.
 import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 import torch
@@ -24,11 +24,14 @@ from ...data.images.pixels import prepare_image
 from .attention import Packing
 from .families import ImageFeatures
 from .feature_cache import FeatureCache
-from .kv_cache import PrefixCache, Segments
+from .kv_cache import Prefill, Segment, Segments
 from .model import Backbone
+from .stock_prompts import StockTokenizer
 from .tokenizer import ChatTokenizer, PromptTokens
 
 PREFILL_TOKENS = 4096
+# The pixels that are encoded at once, by device. One image keeps a CPU busy.
+ENCODED_PIXELS = {"cuda": 4_000_000}
 
 T = TypeVar("T")
 Prepare = Callable[[Picture, ImageFit], Image.Image]
@@ -39,7 +42,7 @@ class Context:
     """A prompt, read up to its last token. That token predicts the first of the response, so it is routed."""
 
     prompt: PromptTokens
-    segments: tuple[Tensor, ...]  # Empty if it was read without its keys and values, which a scorer then computes.
+    segments: tuple[Segment, ...]  # Empty if it was read without its keys and values, which a scorer then computes.
 
     @property
     def length(self) -> int:
@@ -87,7 +90,7 @@ def within_token_budget(items: Iterable[T], length: Callable[[T], int], budget: 
         yield batch
 
 
-def _segment_cache(size: int) -> LRUCache[str, Tensor]:
+def _segment_cache(size: int) -> LRUCache[str, Segment]:
     return LRUCache(size, getsizeof=lambda segment: segment.nbytes)
 
 
@@ -100,11 +103,13 @@ class PromptReader:
 
     def __init__(self, backbone: Backbone, cache_bytes: int) -> None:
         self.backbone = backbone
-        self.tokenizer = ChatTokenizer(backbone)
+        self.tokenizer = (StockTokenizer if backbone.is_stock else ChatTokenizer)(backbone)
         # Two caches, so that bulky keys and values never push out features, which cost more to remake.
         self._features = _feature_cache(cache_bytes // 4)
         self._segments = _segment_cache(cache_bytes * 3 // 4)
         self._prefill_tokens = PREFILL_TOKENS
+        # Set it to 0 for features that never depend on other images. Those cached from a batch are then made again.
+        self.encoded_pixels = ENCODED_PIXELS.get(backbone.device.type, 0) if backbone.family.batches_images else 0
         self.disk_cache: FeatureCache | None = None
         self._saved_seconds = 0.0
 
@@ -160,8 +165,10 @@ class PromptReader:
         prefill: bool = True,
     ) -> list[Context | RowError]:
         """One context a message, or why that message cannot be asked. `prepare` may have images ready."""
-        features: dict[str, ImageFeatures] = {}
-        prompts = [self._tokenize(message, settings, prepare, features) for message in messages]
+        pictures = {picture.digest: picture for message in messages for picture in message.all_pictures}
+        features, unreadable = self._read_images(pictures.values(), settings.image_fit, prepare)
+        prompts = [self._tokenize(message, settings, features, unreadable) for message in messages]
+        prefill = prefill and not self.backbone.is_stock
         spans = [
             [] if isinstance(prompt, RowError) or not prefill else _spans(prompt, message, settings.image_fit)
             for prompt, message in zip(prompts, messages, strict=True)
@@ -175,68 +182,94 @@ class PromptReader:
     def read_with_gradients(self, messages: Sequence[Message], fit: ImageFit) -> list[Context]:
         """For training the vision encoder. Only one image's activations are held at a time, in the backward pass."""
         features = {
-            picture.digest: checkpoint(self.backbone.encode, prepare_image(picture, fit), use_reentrant=False)
+            picture.digest: checkpoint(self.backbone.encode, [prepare_image(picture, fit)], use_reentrant=False)[0]
             for picture in dict.fromkeys(picture for message in messages for picture in message.all_pictures)
         }
         return [Context(self.tokenizer.prompt(message, features), ()) for message in messages]
 
-    def _image_features(self, picture: Picture, fit: ImageFit, prepare: Prepare) -> ImageFeatures:
-        if (features := self._features.get((picture.digest, fit))) is not None:
-            return features
-        if self.disk_cache and (stored := self.disk_cache.get(picture, fit, self.backbone.device)):
-            features, seconds = stored
-            self._saved_seconds += seconds
-        else:
-            image, started = prepare(picture, fit), time.perf_counter()
-            features = self.backbone.encode(image)
-            if self.disk_cache:
-                if features.tokens.is_cuda:
-                    torch.cuda.synchronize(features.tokens.device)
-                self.disk_cache.put(picture, fit, features, time.perf_counter() - started)
+    def _read_images(
+        self, pictures: Iterable[Picture], fit: ImageFit, prepare: Prepare
+    ) -> tuple[dict[str, ImageFeatures], dict[str, RowError]]:
+        """By digest: the features, and why the other pictures cannot be read."""
+        features, unreadable = {}, {}
+        batch: dict[Picture, Image.Image] = {}
+        for picture in pictures:
+            if (cached := self._cached_features(picture, fit)) is not None:
+                features[picture.digest] = cached
+                continue
+            try:
+                batch[picture] = prepare(picture, fit)
+            except RowError as error:
+                unreadable[picture.digest] = error
+            if sum(image.width * image.height for image in batch.values()) > self.encoded_pixels:
+                features |= self._encode(batch, fit)
+                batch = {}
+        return features | (self._encode(batch, fit) if batch else {}), unreadable
+
+    def _cached_features(self, picture: Picture, fit: ImageFit) -> ImageFeatures | None:
+        features, seconds = self._features.get((picture.digest, fit)), 0.0
+        if features is None and self.disk_cache:
+            features, seconds = self.disk_cache.get(picture, fit, self.backbone.device) or (None, 0.0)
+        if features is None or (features.batched and not self.encoded_pixels):
+            return None
+        self._saved_seconds += seconds
+        return self._remembered(picture, fit, features)
+
+    def _encode(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> dict[str, ImageFeatures]:
+        started = time.perf_counter()
+        encoded = [replace(each, batched=len(batch) > 1) for each in self.backbone.encode(list(batch.values()))]
+        if self.disk_cache:
+            if encoded[0].tokens.is_cuda:
+                torch.cuda.synchronize(encoded[0].tokens.device)
+            per_token = (time.perf_counter() - started) / sum(len(each.tokens) for each in encoded)
+            for picture, features in zip(batch, encoded, strict=True):
+                self.disk_cache.put(picture, fit, features, per_token * len(features.tokens))
+        return {each.digest: self._remembered(each, fit, made) for each, made in zip(batch, encoded, strict=True)}
+
+    def _remembered(self, picture: Picture, fit: ImageFit, features: ImageFeatures) -> ImageFeatures:
         if features.nbytes <= self._features.maxsize:
             self._features[picture.digest, fit] = features
         return features
 
     def _tokenize(
-        self, message: Message, settings: AskSettings, prepare: Prepare, features: dict[str, ImageFeatures]
+        self,
+        message: Message,
+        settings: AskSettings,
+        features: dict[str, ImageFeatures],
+        unreadable: dict[str, RowError],
     ) -> PromptTokens | RowError:
+        if errors := [unreadable[each.digest] for each in message.all_pictures if each.digest in unreadable]:
+            return errors[0]
         try:
-            for picture in message.all_pictures:
-                if picture.digest not in features:
-                    features[picture.digest] = self._image_features(picture, settings.image_fit, prepare)
+            prompt = self.tokenizer.prompt(message, features)
         except RowError as error:
             return error
-        prompt = self.tokenizer.prompt(message, features)
         room = self.backbone.context_length - settings.max_new_tokens
         if len(prompt.ids) > room:
             return RowError("prompt too long", f"{len(prompt.ids):,} tokens, where {max(room, 0):,} fit")
         return prompt
 
-    def _prefill(self, spans: dict[str, _Span]) -> dict[str, Tensor]:
+    def _prefill(self, spans: dict[str, _Span]) -> dict[str, Segment]:
         segments = {key: self._segments[key] for key in spans if key in self._segments}
         for has_parent in (False, True):
             missing = [s for s in spans.values() if s.key not in segments and bool(s.parent) == has_parent]
             for batch in within_token_budget(missing, lambda span: span.end, self._prefill_tokens):
                 prefixes = [[segments[span.parent]] if span.parent else [] for span in batch]
-                for span, segment in zip(batch, self._keys_and_values(batch, prefixes), strict=True):
+                for span, segment in zip(batch, self._read_spans(batch, prefixes), strict=True):
                     segments[span.key] = segment
                     if segment.nbytes <= self._segments.maxsize:
                         self._segments[span.key] = segment
         return segments
 
-    def _keys_and_values(self, spans: Sequence[_Span], prefixes: Sequence[Segments]) -> list[Tensor]:
-        backbone, made = self.backbone, []
+    def _read_spans(self, spans: Sequence[_Span], prefixes: Sequence[Segments]) -> list[Segment]:
+        backbone, shape = self.backbone, self.backbone.cache_shape
+        if (keeping := 1 + max(*shape.keys, *shape.states, 0)) < backbone.layer_count:  # Later layers leave nothing.
+            backbone = backbone.with_parts(type(backbone.stack)(list(backbone.stack.layers)[:keeping]))
         packing = Packing([span.end - span.start for span in spans], backbone.device)
-        cache = PrefixCache(backbone.cache_shape, packing, prefixes, torch.arange(len(spans), device=backbone.device))
-
-        def attention(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-            made.append(torch.stack([keys, values]))
-            return cache(layer, queries, keys, values, scale)
-
+        prefill = Prefill(shape, packing, prefixes, [() if span.start else span.prompt.image_spans for span in spans])
         embeddings, positions, deep = embed_prompts(backbone, [(span.prompt, span.start, span.end) for span in spans])
-        backbone.run_layers(embeddings, positions, attention, None, deep)
-        rows = torch.stack(made).transpose(2, 3).split(packing.lengths, 3)
-        return [row.clone(memory_format=torch.contiguous_format) for row in rows]  # Each with memory of its own.
+        backbone.run_layers(embeddings, positions, prefill, None, deep)
+        return prefill.segments()
 
 
 def embed_prompts(
@@ -253,7 +286,7 @@ def embed_prompts(
     for prompt, start, end in stretches:
         for first, image in prompt.images if start == 0 else ():
             place = slice(offset + first, offset + first + len(image.tokens))
-            embeddings[place] = image.tokens
+            embeddings[place, : backbone.hidden_size] = image.tokens
             levels = levels or [torch.zeros_like(embeddings) for _ in image.deep]
             for level, features in zip(levels, image.deep, strict=True):
                 level[place] = features

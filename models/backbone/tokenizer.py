@@ -6,14 +6,20 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
+from ...core.errors import RowError, first_line
 from ...core.records import Message, Picture
+from .chat_template import TEXT_SLOT, render_chat
 from .families import ImageFeatures
 from .model import Backbone
 
-_TEXT_SLOT = "\0"
+REFUSED = "refused by the model's processor"
+# Python takes this character for white space. If it is gone from a side of the slot, the template trims texts there.
+_EDGE = "\x1f"
+_RENDERED_SLOT = re.compile(f"({_EDGE}?){TEXT_SLOT}({_EDGE}?)")
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,11 @@ class PromptTokens:
 
     @property
     def images_end(self) -> int:
-        return max((start + len(features.tokens) for start, features in self.images), default=0)
+        return max((end for _, end in self.image_spans), default=0)
+
+    @property
+    def image_spans(self) -> list[tuple[int, int]]:
+        return [(start, start + len(features.tokens)) for start, features in self.images]
 
 
 class ChatTokenizer:
@@ -55,7 +65,7 @@ class ChatTokenizer:
             elif piece in self._control:
                 ids.append(self._control[piece])
             else:
-                ids += self._plain(re.sub(_TEXT_SLOT, lambda _: next(texts), piece))
+                ids += self._plain(_RENDERED_SLOT.sub(lambda slot: _trimmed_like(slot, next(texts)), piece))
         return PromptTokens(ids, self._positions(len(ids), images), images)
 
     def response(self, text: str) -> list[int]:
@@ -77,11 +87,12 @@ class ChatTokenizer:
     def _render_layout(self, shape: tuple[tuple[str, tuple[bool, ...]], ...]) -> list[str]:
         """The chat template cut into control tokens and the text between them, given each turn's role and which of
         its parts are pictures."""
-        turns = [
-            {"role": role, "content": [{"type": "image"} if p else {"type": "text", "text": _TEXT_SLOT} for p in parts]}
-            for role, parts in shape
-        ]
-        rendered = self._backbone.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        text = {"type": "text", "text": _EDGE + TEXT_SLOT + _EDGE}
+        turns = [{"role": role, "content": [{"type": "image"} if p else text for p in parts]} for role, parts in shape]
+        try:
+            rendered = render_chat(self._backbone.processor, turns)
+        except TemplateError as error:
+            raise RowError(REFUSED, first_line(error)) from error
         return [piece for piece in self._control_pattern.split(rendered) if piece]
 
     def _positions(self, length: int, images: Sequence[tuple[int, ImageFeatures]]) -> Tensor:
@@ -92,3 +103,8 @@ class ChatTokenizer:
             # Text resumes after the image's largest position, which on a grid is less than its token count.
             positions[:, end:] -= len(features.tokens) - (int(within.max()) + 1)
         return positions
+
+
+def _trimmed_like(slot: re.Match[str], text: str) -> str:
+    text = text if slot[1] else text.lstrip()
+    return text if slot[2] else text.rstrip()

@@ -3,7 +3,7 @@ import torch
 
 import gpro_data
 from gpro_data.inference import local
-from gpro_data.models.backbone.families import Qwen25VL
+from gpro_data.models.backbone.families.qwen import Qwen25VL
 from gpro_data.models.backbone.prefill import PromptReader
 from support.datasets import digit_rows, write_jsonl
 

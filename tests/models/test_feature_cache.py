@@ -21,7 +21,7 @@ def any_disk(monkeypatch):
 @pytest.fixture
 def encoded(monkeypatch):
     images, encode = [], Backbone.encode
-    monkeypatch.setattr(Backbone, "encode", lambda self, image: images.append(image) or encode(self, image))
+    monkeypatch.setattr(Backbone, "encode", lambda self, batch: images.extend(batch) or encode(self, batch))
     return images
 
 

@@ -14,6 +14,7 @@ from gpro_data.core.records import Message, Picture, Route
 from gpro_data.core.settings import AskSettings, ImageFit
 from gpro_data.data.charts import draw_chart, invent_charts
 from gpro_data.data.images.pixels import prepare_image
+from gpro_data.models.backbone.chat_template import render_chat
 from gpro_data.models.backbone.lora import tuned_weights, with_lora
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.prefill import PromptReader
@@ -25,7 +26,7 @@ from gpro_data.models.policy import Policy
 from gpro_data.models.scoring import Scorer
 from gpro_data.training.ppo.rollouts import replay
 from support.datasets import noise_image, picture
-from support.tiny_models import tiny_qwen, tiny_qwen3
+from support.tiny_models import tiny_gemma4, tiny_qwen, tiny_qwen3, tiny_qwen35
 
 TOKENS = 12
 
@@ -66,9 +67,7 @@ class Setup:
         """transformers' own processor and `generate`, on one message."""
         backbone, parts = self.reader.backbone, message.parts()
         content = [{"type": "image"} if isinstance(p, Picture) else {"type": "text", "text": p} for p in parts]
-        text = backbone.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
+        text = render_chat(backbone.processor, [{"role": "user", "content": content}])
         images = [prepare_image(each, self.ask.image_fit) for each in message.pictures]
         inputs = backbone.processor(text=text, images=images or None, return_tensors="pt", **self.processor_options)
         output = self.model.generate(
@@ -77,7 +76,9 @@ class Setup:
         return output[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-@pytest.fixture(scope="module", params=["qwen2.5-vl", "qwen3-vl", "smolvlm"])
+@pytest.fixture(
+    scope="module", params=["qwen2.5-vl", "qwen3-vl", "qwen3.5", "gemma-4-e2b", "gemma-4-12b", "gemma-4-31b", "smolvlm"]
+)
 def setup(request, tmp_path_factory):
     if request.param == "smolvlm":
         folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -85,8 +86,12 @@ def setup(request, tmp_path_factory):
         processor = transformers.AutoProcessor.from_pretrained(folder)
         fit = ImageFit(max_pixels=512 * 512, square=True)
         options = {"do_image_splitting": False, "size": {"longest_edge": 512}}
-    elif request.param == "qwen3-vl":
-        (model, processor), fit = tiny_qwen3(), ImageFit(max_pixels=30 * 32 * 32, multiple=32)
+    elif request.param.startswith("gemma"):
+        model, processor = tiny_gemma4(request.param.removeprefix("gemma-4-"))
+        fit, options = ImageFit(max_pixels=70 * 48 * 48, multiple=48, fill=True), {"do_resize": False}
+    elif request.param.startswith("qwen3"):
+        make = tiny_qwen3 if request.param == "qwen3-vl" else tiny_qwen35
+        (model, processor), fit = make(), ImageFit(max_pixels=30 * 32 * 32, multiple=32)
         options = {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": fit.max_pixels}}
     else:
         (model, processor), fit, options = tiny_qwen(), ImageFit(max_pixels=30 * 28 * 28, multiple=28), {}
@@ -96,7 +101,7 @@ def setup(request, tmp_path_factory):
         chart, wide = picture(drawn.convert("RGB")), picture(noise_image(1, (170, 60)))
     messages = [
         Message("Describe the chart in detail.", (chart,)),
-        Message("Title?", (chart,)),
+        Message(" Title?\n", (chart,)),
         Message("Write a long story about the sea, without any pictures at all."),
         Message("How does <image> differ from <image>?", (wide, chart)),
     ]
@@ -171,11 +176,15 @@ def test_adapters_compute_what_pefts_do_under_the_same_names(setup):
     weights = tuned_weights(adapted, "lora")
     for weight in weights.values():
         weight.data.normal_(std=0.1)
+    linears = [name for name, each in setup.model.model.named_modules() if isinstance(each, torch.nn.Linear)]
+    linears = [name for name in linears if "per_layer_model" not in name]  # Gemma 4 has it outside its layers.
     stock = peft.inject_adapter_in_model(
-        peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"), copy.deepcopy(setup.model)
+        peft.LoraConfig(r=4, lora_alpha=8, target_modules=linears), copy.deepcopy(setup.model)
     )
+    tower = "visual." if hasattr(setup.model.model, "visual") else ""
     names = {
-        n.replace("vision.", "visual.") if "vision." in n else f"language_model.{n}": w for n, w in weights.items()
+        name.replace("vision.", tower, 1) if name.startswith("vision.") else f"language_model.{name}": weight
+        for name, weight in weights.items()
     }
     assert set(names) == {name for name, _ in stock.model.named_parameters() if ".lora_" in name}
     stock.model.load_state_dict(names, strict=False)

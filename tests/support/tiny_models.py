@@ -21,7 +21,45 @@ QWEN_TEMPLATE = (
     "{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Like those of the larger models, it trims the whole message and opens a thought unless it is told not to.
+QWEN35_TEMPLATE = (
+    "{% for message in messages %}{% set content %}{% for part in message.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}{% endset %}"
+    "{{ '<|im_start|>' + message.role + '\n' + content | trim + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}"
+    "{{ '\n</think>\n\n' if enable_thinking is false }}{% endif %}"
+)
+GEMMA_TOKENS = {
+    "image_token": "<|image|>",
+    "boi_token": "<|image>",
+    "eoi_token": "<image|>",
+    "audio_token": "<|audio|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+}
+GEMMA_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<|turn>' + ('model' if message.role == 'assistant' else message.role) + '\n' }}"
+    "{% for part in message.content %}{{ '<|image|>' if part.type == 'image' else part.text | trim }}{% endfor %}"
+    "{{ '<turn|>\n' }}{% endfor %}{{ '<|turn>model\n' if add_generation_prompt }}"
+)
+SMOL_TEMPLATE = (
+    "<|im_start|>{% for message in messages %}User:{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>\n{% endfor %}Assistant:"
+)
+LLAVA_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | upper }}: {% for part in message.content %}"
+    "{{ '<image>\n' if part.type == 'image' else part.text + ' ' }}{% endfor %}{% endfor %}"
+    "{{ 'ASSISTANT:' if add_generation_prompt }}"
+)
 DIGITS = "1234"
+_SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.2,
+}
 _SHARED_TEXT_SETTINGS = (
     "vocab_size",
     "hidden_size",
@@ -40,13 +78,14 @@ _VISION_TOKEN_SETTINGS = ("image_token_id", "video_token_id", "vision_start_toke
 QWEN_SIZES = {"3b": (2048, 11008, 36, 16, 2, 151936, True), "7b": (3584, 18944, 28, 28, 4, 152064, False)}
 
 
-def byte_tokenizer(filler=0):
+def byte_tokenizer(filler=0, tokens=QWEN_TOKENS, **names):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{number}" for number in range(filler)]
     tokenizer = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(QWEN_TOKENS)
-    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    tokenizer.add_special_tokens(tokens)
+    names = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"} | names
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
 
 
 def tiny_qwen(seed=0, spread=0.2):
@@ -151,6 +190,142 @@ def tiny_qwen3():
     model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
     images = hf.Qwen2VLImageProcessor(patch_size=16)
     return model, hf.Qwen3VLProcessor(images, processor.tokenizer, hf.Qwen3VLVideoProcessor(), QWEN_TEMPLATE)
+
+
+def tiny_qwen35():
+    """A random Qwen3.5, with three DeltaNet layers and one of attention."""
+    like, processor = tiny_qwen3()
+    text = {name: getattr(like.config.text_config, name) for name in _SHARED_TEXT_SETTINGS}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    config = hf.Qwen3_5Config(
+        text_config=text | heads | {"linear_value_head_dim": 12, "head_dim": 16, "rope_parameters": rope},
+        vision_config=vision | {"num_position_embeddings": 64, "initializer_range": 0.2},
+        **{name: getattr(like.config, name) for name in _VISION_TOKEN_SETTINGS},
+    )
+    model = _with_uneven_norms(hf.Qwen3_5ForConditionalGeneration(config))
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data -= 6  # Or the state would forget a token within the next few.
+    model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
+    processor.chat_template = QWEN35_TEMPLATE
+    return model, processor
+
+
+def tiny_gemma4(like="e2b"):
+    """A random Gemma 4 with the parts of the E2B, 12B or 31B model, and a window shorter than its prompts."""
+    control = ["<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>", "<|video|>", *GEMMA_TOKENS.values()]
+    names = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>", "extra_special_tokens": GEMMA_TOKENS}
+    tokenizer = byte_tokenizer(tokens=control, **names)
+    text = {
+        **_SMALL,
+        "hidden_size": 64,
+        "vocab_size": len(tokenizer),
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 75,
+        "final_logit_softcapping": 5.0,
+        "max_position_embeddings": 4096,
+        **{name: getattr(tokenizer, name) for name in ("pad_token_id", "eos_token_id", "bos_token_id")},
+    }
+    if like == "e2b":
+        text |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 8}
+        text |= {"vocab_size_per_layer_input": len(tokenizer)}
+    else:
+        text |= {"use_bidirectional_attention": "vision", "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    if like == "12b":
+        prefix, vision = "Gemma4Unified", {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 300}
+    else:
+        prefix, text = "Gemma4", {"hidden_size_per_layer_input": 0} | text
+        vision = _SMALL | {"num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 16}
+        vision |= {"position_embedding_size": 900}
+    config_class, model_class, processor_class, *parts = (
+        getattr(hf, prefix + name)
+        for name in (
+            *("Config", "ForConditionalGeneration", "Processor"),
+            *("AudioFeatureExtractor", "ImageProcessor", "VideoProcessor"),
+        )
+    )
+    ids = {f"{kind}_token_id": tokenizer.convert_tokens_to_ids(f"<|{kind}|>") for kind in ("image", "video", "audio")}
+    torch.manual_seed(0)
+    config = config_class(text_config=text, vision_config=vision, initializer_range=0.2, **ids)
+    model = _with_uneven_norms(model_class(config))
+    for layer in model.get_decoder().layers:
+        layer.layer_scalar.uniform_(0.6, 1)
+    model.get_input_embeddings().weight.data *= 0.2  # Or, tied to the output layer, each token would repeat itself.
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<eos>", "<turn|>"])
+    audio, images, videos = parts
+    return model, processor_class(audio(), images(max_soft_tokens=70), tokenizer, videos(), GEMMA_TEMPLATE)
+
+
+def _with_uneven_norms(model):
+    """A norm that is left out or misplaced then shows."""
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data += 0.2 * torch.randn_like(weight)
+    return model.eval()
+
+
+def tiny_smolvlm():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", "<fake_token_around_image>", "<global-img>"]})
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 256}, max_image_size={"longest_edge": 64})
+    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=SMOL_TEMPLATE)
+    config = hf.Idefics3Config(
+        text_config=_SMALL | {"model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 1},
+        vision_config=_SMALL | {"image_size": 64, "patch_size": 16},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    torch.manual_seed(0)
+    return hf.Idefics3ForConditionalGeneration(config), processor
+
+
+def _stock_model(config_class, tokenizer, image_token, decoder, vision, **settings):
+    text = _SMALL | {"model_type": decoder, "vocab_size": len(tokenizer) + 3, "num_key_value_heads": 1, "head_dim": 16}
+    text |= {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id, "bos_token_id": None}
+    config = config_class(text_config=text, vision_config=_SMALL | vision, **settings)
+    config.image_token_id = tokenizer.convert_tokens_to_ids(image_token)
+    torch.manual_seed(0)
+    return hf.AutoModelForImageTextToText.from_config(config).eval()
+
+
+def tiny_llava():
+    """Its chat template never ends a turn, and its image token is the marker that data sets use."""
+    tokenizer = byte_tokenizer(tokens=["</s>", "<image>"], eos_token="</s>", pad_token=None)
+    vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 16}
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    processor = hf.LlavaProcessor(images, tokenizer, 16, "default", LLAVA_TEMPLATE, num_additional_image_tokens=1)
+    return _stock_model(hf.LlavaConfig, tokenizer, "<image>", "llama", vision), processor
+
+
+def tiny_internvl():
+    """It cuts an image into as many tiles as suit its shape, and a turn does not end with the end of text."""
+    names = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    names |= {"video_token": "<video>"}
+    tokenizer = byte_tokenizer(eos_token="<|endoftext|>", extra_special_tokens=names)
+    template = QWEN_TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<IMG_CONTEXT>")
+    images = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=4)
+    processor = hf.InternVLProcessor(images, tokenizer, hf.InternVLVideoProcessor(), 4, template)
+    vision = {"image_size": (32, 32), "patch_size": (8, 8)}
+    return _stock_model(hf.InternVLConfig, tokenizer, "<IMG_CONTEXT>", "qwen2", vision), processor
+
+
+def tiny_paligemma():
+    """It has no chat template, reads its prompt both ways, and refuses a question without an image."""
+    tokenizer = byte_tokenizer(
+        tokens=["<pad>", "<eos>", "<bos>"], pad_token="<pad>", eos_token="<eos>", bos_token="<bos>"
+    )
+    images = hf.SiglipImageProcessor(size={"height": 32, "width": 32}, image_seq_length=4)
+    processor = hf.PaliGemmaProcessor(images, tokenizer)
+    vision = {"model_type": "siglip_vision_model", "image_size": 32, "patch_size": 16, "vision_use_head": False}
+    model = _stock_model(hf.PaliGemmaConfig, tokenizer, "<image>", "gemma", vision, projection_dim=32)
+    return model, processor
 
 
 def save_guessing_student(folder):

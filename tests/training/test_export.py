@@ -23,32 +23,10 @@ from gpro_data.models.weights import save_weights
 from gpro_data.training.export import build, check, files
 from gpro_data.training.export.build import export
 from support.datasets import picture
-from support.tiny_models import byte_tokenizer, tiny_qwen, tiny_qwen3
+from support.tiny_models import tiny_qwen, tiny_qwen3, tiny_smolvlm
 from support.training import colour_questions, train, write_rows
 
 pytestmark = pytest.mark.usefixtures("float32")
-
-SMOL_TEMPLATE = (
-    "<|im_start|>{% for message in messages %}User:{% for part in message.content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>\n{% endfor %}Assistant:"
-)
-
-
-def tiny_smolvlm():
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", "<fake_token_around_image>", "<global-img>"]})
-    images = hf.Idefics3ImageProcessor(size={"longest_edge": 256}, max_image_size={"longest_edge": 64})
-    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=SMOL_TEMPLATE)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"initializer_range": 0.2}
-    config = hf.Idefics3Config(
-        text_config=sizes | {"model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 1},
-        vision_config=sizes | {"image_size": 64, "patch_size": 16},
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=tokenizer.pad_token_id,
-    )
-    torch.manual_seed(0)
-    return hf.Idefics3ForConditionalGeneration(config), processor
 
 
 @pytest.fixture(scope="module")

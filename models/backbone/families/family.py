@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..kv_cache import CacheShape, KeyShape
 from ..layers import DecoderLayer, DecoderStack
+from ..linears import decoder_linears
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Family(ABC):
     response_prefix: str = ""
     # The token that ends a response, if it is not the tokenizer's end of text.
     end_of_turn: str | None = None
+    batches_images = False  # Whether `encode` gains from being given several.
     layer_class = DecoderLayer
 
     def __init__(self, model: Any, processor: Any) -> None:
@@ -78,6 +80,10 @@ class Family(ABC):
 
     def decoder_stack(self) -> DecoderStack:
         return DecoderStack(self.layer_class(layer, number) for number, layer in enumerate(self.decoder.layers))
+
+    def stack_linears(self, *, vision: bool) -> list[nn.Linear]:
+        """The layers of the stack that get adapters, with or without `--lora-vision`."""
+        return list(decoder_linears(self.model).values())
 
     def cache_shape(self) -> CacheShape:
         keys = {number: self.key_shape(layer.self_attn) for number, layer in enumerate(self.decoder.layers)}
