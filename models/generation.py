@@ -1,87 +1,169 @@
-"""The one decode loop, for mining, rollouts and evaluation."""
+"""The one decode loop, for mining, rollouts, evaluation and serving. A waiting row takes the place of one that ends."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ..core.environment import read_environment
-from .backbone.kv_cache import StaticCache
+from .backbone.paged_cache import MOST_READERS
 from .backbone.prefill import Context
-from .devices import cuda_stream
-from .gpr.decode_step import DecodeStep
-from .gpr.modules import route_noise
-from .policy import Policy, tempered, token_log_probs, uncertainty_of
+from .decoding.batch import Batch
+from .decoding.requests import Completion, Request, Row, Sampling, Trace
+from .decoding.schedule import StepSchedule, schedule_for
+from .devices import is_out_of_memory
+from .gpr.decode_step import image_bytes_per_token
+from .policy import Policy
 
-Step = Callable[[], None]
+__all__ = ["Completion", "Decoder", "Request", "Row", "Sampling", "Trace", "complete", "decode", "schedule_for"]
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Trace:
-    """A GPR model's record of a response, one entry a token: what PPO needs to replay it."""
-
-    log_probs: Tensor  # [tokens]
-    uncertainty: Tensor  # [tokens], of the distribution that each token was drawn from
-    routes: Tensor  # [tokens, layers]
-    route_log_probs: Tensor  # [tokens, layers], of the routes taken
+# A row joins only if every row could grow by this many tokens, so that few have to make way again.
+GROWTH_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Completion:
-    tokens: list[int]  # The stop token included.
-    truncated: bool
-    trace: Trace | None
+class RowLimit:
+    """Halves when memory runs out, and climbs back as rows finish: more slowly each time that it was too soon."""
+
+    def __init__(self, most: int) -> None:
+        self.most = self.rows = max(1, most)
+        self._patience = self._finished = 1
+
+    def shrink(self, rows: int) -> None:
+        self.rows, self._patience, self._finished = max(1, rows // 2), 2 * self._patience, 0
+
+    def grow(self, finished: int) -> None:
+        gained, self._finished = divmod(self._finished + finished, self._patience)
+        self.rows += gained
+        if self.rows >= self.most:
+            self.restore()
+
+    def restore(self) -> None:
+        self.rows, self._patience = self.most, 1
 
 
-@dataclass(frozen=True)
-class StepSchedule:
-    """How the decode loop trades wasted work against waiting for the device and recording again."""
+class Decoder:
+    """Decodes up to `rows` requests at once, in the order given, as far as `cache_bytes` holds their keys and values.
 
-    check_every: int  # Steps between looks at which rows have finished.
-    stretch: int  # Steps that share one size of cache.
-    leaving_share: float  # Finished rows leave the batch once they are this share of it.
-    replayed: Callable[[Step], Step]
+    Which rows share a step follows from the calls alone, never from the clock or from what memory is free. So the same
+    calls round in the same way. The policy's weights must not change while it is in use.
+    """
+
+    def __init__(
+        self, policy: Policy, rows: int, cache_bytes: float = math.inf, schedule: StepSchedule | None = None
+    ) -> None:
+        self._policy, self._cache_bytes = policy, cache_bytes
+        self._schedule = schedule or schedule_for(policy.backbone.device)
+        self._shape = policy.backbone.cache_shape
+        self._image_token_bytes = image_bytes_per_token(policy.gpr, policy.backbone) if policy.gpr else 0
+        self.limit = RowLimit(rows)
+        self._waiting: deque[Row] = deque()
+        self._live: list[Row] = []  # Oldest first.
+        self._batch: Batch | None = None
+        # Slots decoded, and those of them that gave a token, while other rows were waiting.
+        self.contested_slots = self.live_slots = 0
 
     @property
-    def may_wait(self) -> bool:
-        return self.check_every == 1
+    def busy(self) -> bool:
+        return bool(self._live or self._waiting)
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether there is room that no waiting row will fill."""
+        rows = [*self._live, *self._waiting]
+        return len(rows) < self.limit.rows and self._fitting(rows, GROWTH_TOKENS) == len(rows)
+
+    def submit(self, request: Request) -> Row:
+        self._waiting.append(row := Row(request))
+        return row
+
+    def cancel(self, row: Row) -> None:
+        for rows in (self._live, self._waiting):
+            if row in rows:
+                rows.remove(row)
+
+    def advance(self) -> list[Row]:
+        """Decode a few steps. Returns the rows that are over: they are finished, or else `out_of_memory`."""
+        self._admit()
+        if not self._live:
+            return []
+        decoded = sum(row.decoded for row in self._live)
+        try:
+            self._batch = self._batch or Batch(self._policy, self.limit.most, self._schedule)
+            self._batch.run(self._live)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return self._recover()
+        if self._waiting:
+            self.contested_slots += self._batch.memory.slots * self._schedule.check_every
+            self.live_slots += sum(row.decoded for row in self._live) - decoded
+        finished = [row for row in self._live if row.finished]
+        self._live = [row for row in self._live if not row.finished]
+        self.limit.grow(len(finished))
+        return finished
+
+    def _admit(self) -> None:
+        self._send_back(self._fitting(self._live, self._schedule.check_every))
+        if self._waiting and (free := self.limit.rows - len(self._live)) > 0:
+            rows = self._live + [row for row, _ in zip(self._waiting, range(free), strict=False)]
+            for _ in range(self._fitting(rows, GROWTH_TOKENS) - len(self._live)):
+                self._live.append(self._waiting.popleft())
+
+    def _send_back(self, staying: int) -> None:
+        """The youngest rows make way, because they have the least to decode again."""
+        while len(self._live) > staying:
+            self._waiting.appendleft(self._live.pop())
+            self._waiting[0].rewind()
+
+    def _fitting(self, rows: Sequence[Row], growth: int) -> int:
+        """How many of the first rows the cache holds once each has grown. The very first is always tried."""
+        if self._cache_bytes == math.inf:
+            return len(rows)
+        page, room = self._schedule.page_tokens, self._cache_bytes
+        readers: Counter[int] = Counter()
+        for count, row in enumerate(rows):
+            context = row.request.context
+            tokens = math.ceil(min(len(row.tokens) + growth, row.request.max_new_tokens) / page) * page
+            if readers[id(context)] % MOST_READERS == 0:  # Its pages, and the keys that the context itself holds.
+                tokens += math.ceil(context.length / page) * page
+                room -= sum(segment.nbytes for segment in context.segments)
+                room -= self._image_token_bytes * sum(map(len, context.images))
+            readers[id(context)] += 1
+            room -= tokens * self._shape.bytes_per_token + self._shape.bytes_per_row
+            if room < 0:
+                return max(1, count)
+        return len(rows)
+
+    def _recover(self) -> list[Row]:
+        """A step that broke off leaves the batch in no known state, so its rows start again."""
+        self._batch = None
+        if len(self._live) == 1:  # The fault was this row's, and the others need not pay for it.
+            self._live[0].out_of_memory = True
+            self.limit.restore()
+            return [self._live.pop()]
+        self.limit.shrink(len(self._live))
+        log.info("Memory ran out, so %d rows are decoded at once for a while.", self.limit.rows)
+        self._send_back(0)
+        return []
 
 
-def schedule_for(device: torch.device) -> StepSchedule:
-    if device.type == "cpu":
-        return StepSchedule(check_every=1, stretch=1, leaving_share=0.05, replayed=lambda step: step)
-    replayed = _CudaGraph if read_environment().cuda_graphs else lambda step: step
-    return StepSchedule(check_every=8, stretch=256, leaving_share=0.5, replayed=replayed)
-
-
-class _CudaGraph:
-    """A step is a thousand small kernels, and Python cannot launch them as fast as they run. As a graph, they are one
-    launch. The first call runs the step as usual, which warms up its kernels, and records it for later calls."""
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self) -> None:
-        if self._graph is not None:
-            self._graph.replay()
+def complete(decoder: Decoder, requests: Iterable[Request]) -> Iterator[tuple[int, Completion]]:
+    """Each request's number and completion, as they finish. A request is taken only once there is room for it."""
+    remaining, numbers = enumerate(requests), dict[Row, int]()
+    while True:
+        while decoder.wants_more and (taken := next(remaining, None)):
+            numbers[decoder.submit(taken[1])] = taken[0]
+        if not decoder.busy:
             return
-        current, recording = torch.cuda.current_stream(), cuda_stream(torch.cuda.current_device(), "recording")
-        recording.wait_stream(current)
-        with torch.cuda.stream(recording):
-            self._step()
-        current.wait_stream(recording)
-        graph = torch.cuda.CUDAGraph()
-        # Recording runs nothing. Other threads, such as NCCL's, may go on using the device meanwhile.
-        with torch.cuda.graph(graph, stream=recording, capture_error_mode="thread_local"):
-            self._step()
-        self._graph = graph
+        for row in decoder.advance():
+            if row.out_of_memory:
+                raise torch.OutOfMemoryError(f"A prompt of {row.request.context.length:,} tokens does not fit alone.")
+            yield numbers.pop(row), row.completion()
 
 
-@torch.no_grad()
 def decode(
     policy: Policy,
     contexts: Sequence[Context],
@@ -89,156 +171,9 @@ def decode(
     *,
     temperature: float,
     max_new_tokens: int,
-    greedy: Sequence[bool] = (),
     schedule: StepSchedule | None = None,
 ) -> list[Completion]:
-    """Continue each context: greedily at temperature 0, else from the whole distribution.
-
-    Rows marked in `greedy` are greedy at any temperature, so both kinds can share a batch. A row's random
-    draws come from its own seed, not from its batch mates. The checkpoint's own generation settings (top-k,
-    repetition penalty) never apply.
-    """
-    schedule = schedule or schedule_for(policy.backbone.device)
-    greedy = [True] * len(contexts) if temperature == 0 else greedy or [False] * len(contexts)
-    batch = _Batch(policy, contexts, seeds, greedy, temperature, max_new_tokens, schedule.may_wait)
-    done = reach = 0
-    while done < max_new_tokens:
-        if done == reach:
-            reach = min(max_new_tokens, reach + schedule.stretch)
-            batch.cache.reach(reach)
-            step = schedule.replayed(batch.step)
-        for _ in range(min(schedule.check_every, reach - done)):
-            step()
-            done += 1
-        stopped = batch.stopped.tolist()
-        if all(stopped):
-            break
-        if sum(stopped) >= schedule.leaving_share * len(stopped):
-            batch.drop(stopped)
-            step = schedule.replayed(batch.step)
-    return batch.record.completions(policy.backbone.stop_tokens)
-
-
-class _Batch:
-    """The rows still being decoded. A step changes these tensors in place, and reads none back to the host."""
-
-    def __init__(
-        self,
-        policy: Policy,
-        contexts: Sequence[Context],
-        seeds: Sequence[int],
-        greedy: Sequence[bool],
-        temperature: float,
-        max_new_tokens: int,
-        may_wait: bool,
-    ) -> None:
-        backbone, gpr, device = policy.backbone, policy.gpr, policy.backbone.device
-        self._backbone, self._temperature, self._may_wait = backbone, temperature, may_wait
-        self.cache = StaticCache(backbone.cache_shape, [context.segments for context in contexts], max_new_tokens)
-        self.record = _Record(len(contexts), max_new_tokens, len(gpr.layers) if gpr else 0, device)
-        self._stop_tokens = torch.tensor(sorted(backbone.stop_tokens), device=device)
-        self._step = torch.zeros(1, dtype=torch.long, device=device)
-
-        # By context, and then by step.
-        self._first_positions = torch.tensor([context.last_position for context in contexts], device=device)
-        self._is_greedy = torch.tensor(greedy, device=device) if any(greedy) else None
-        self._draws = self._noise = self._stepper = None
-        if not all(greedy):
-            draws = np.array([np.random.default_rng([seed, 0]).random((max_new_tokens, 2)) for seed in seeds])
-            self._draws = torch.from_numpy(draws).to(device)
-        if gpr is not None:
-            self._stepper = DecodeStep(gpr, contexts, device, backbone.dtype, policy.route_shares)
-            if policy.sample_routes or policy.route_shares is not None:
-                self._noise = torch.stack([route_noise(s, max_new_tokens, len(gpr.layers)) for s in seeds]).to(device)
-
-        # By row of the batch.
-        self._live = torch.arange(len(contexts), device=device)  # Which context each continues.
-        self._tokens = torch.tensor([context.last_token for context in contexts], device=device)
-        self._uncertainty = torch.zeros(len(contexts), device=device)
-        self.stopped = torch.zeros(len(contexts), dtype=torch.bool, device=device)
-
-    def step(self) -> None:
-        backbone, stepper, live, step = self._backbone, self._stepper, self._live, self._step
-        self.cache.begin(step)
-        if stepper is not None:
-            noise = None if self._noise is None else self._noise[live, step]
-            stepper.begin(step, self._uncertainty, noise, self._may_wait)
-        positions = (self._first_positions[live] + step).expand(3, -1)
-        logits = backbone.logits(backbone.run_layers(backbone.embed(self._tokens), positions, self.cache, stepper))
-
-        if self._draws is None:
-            tokens = logits.argmax(-1)
-        else:
-            tokens = _sample(logits, self._temperature, self._draws[live, step])
-            if self._is_greedy is not None:
-                tokens = torch.where(self._is_greedy[live], logits.argmax(-1), tokens)
-        self.record.add(live, step, tokens=tokens)
-        if stepper is not None:
-            log_probs = token_log_probs(logits, 1)
-            self._uncertainty.copy_(uncertainty_of(log_probs))
-            if self._temperature not in (0, 1):
-                log_probs = token_log_probs(logits, self._temperature)
-            routes, route_log_probs = stepper.chosen()
-            self.record.add(
-                live,
-                step,
-                log_probs=log_probs.gather(-1, tokens[:, None])[:, 0],
-                uncertainty=self._uncertainty,
-                routes=routes,
-                route_log_probs=route_log_probs,
-            )
-        self._tokens.copy_(tokens)
-        self.stopped.logical_or_((tokens[:, None] == self._stop_tokens).any(-1))
-        step.add_(1)
-
-    def drop(self, leaving: list[bool]) -> None:
-        rows = torch.tensor(self.cache.drop(leaving), device=self._live.device)
-        self._live, self._tokens = self._live[rows], self._tokens[rows]
-        self._uncertainty, self.stopped = self._uncertainty[rows], self.stopped[rows]
-        if self._stepper is not None:
-            self._stepper.keep(rows)
-
-
-def _sample(logits: Tensor, temperature: float, draws: Tensor) -> Tensor:
-    """Invert each row's cumulative distribution at two uniform `draws` [rows, 2].
-
-    The first picks a block of the vocabulary and the second a token in it, which spares a slow running
-    sum over the whole vocabulary.
-    """
-    size = math.gcd(logits.shape[-1], 128)
-    blocks = tempered(logits, temperature).softmax(-1).view(len(logits), -1, size)
-    block = _invert(blocks.sum(-1), draws[:, :1])
-    return block * size + _invert(blocks[torch.arange(len(logits), device=logits.device), block], draws[:, 1:])
-
-
-def _invert(weights: Tensor, draws: Tensor) -> Tensor:
-    cumulative = weights.cumsum(-1, dtype=torch.float64)
-    found = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
-    return found.clamp_(max=weights.shape[-1] - 1)  # Diverged weights must reach the trainer's check, not crash.
-
-
-class _Record:
-    """Each step's outputs, filed under the context that they belong to."""
-
-    def __init__(self, rows: int, steps: int, gpr_layers: int, device: torch.device) -> None:
-        self._columns = {"tokens": torch.zeros(rows, steps, dtype=torch.long, device=device)}
-        if gpr_layers:
-            self._columns |= {
-                "log_probs": torch.zeros(rows, steps, device=device),
-                "uncertainty": torch.zeros(rows, steps, device=device),
-                "routes": torch.zeros(rows, steps, gpr_layers, dtype=torch.long, device=device),
-                "route_log_probs": torch.zeros(rows, steps, gpr_layers, device=device),
-            }
-
-    def add(self, rows: Tensor, step: Tensor, **columns: Tensor) -> None:
-        for name, values in columns.items():
-            self._columns[name].index_put_((rows, step), values)
-
-    def completions(self, stop_tokens: set[int]) -> list[Completion]:
-        columns = {name: values.cpu() for name, values in self._columns.items()}
-        completions = []
-        for row, tokens in enumerate(columns.pop("tokens").tolist()):
-            length = next((index + 1 for index, token in enumerate(tokens) if token in stop_tokens), None)
-            trace = Trace(**{name: values[row, :length] for name, values in columns.items()}) if columns else None
-            completions.append(Completion(tokens[:length], truncated=length is None, trace=trace))
-        return completions
+    """Continue a few contexts all at once: greedily at temperature 0, else from the whole distribution."""
+    requests = [Request(*each, max_new_tokens, Sampling(temperature)) for each in zip(contexts, seeds, strict=True)]
+    completions = dict(complete(Decoder(policy, len(requests), schedule=schedule), requests))
+    return [completions[number] for number in range(len(requests))]

@@ -3,7 +3,7 @@
 import base64
 import binascii
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -12,9 +12,25 @@ from ..core.errors import RowError
 from ..core.records import IMAGE_MARKER, Message, Picture
 from ..data.readers.rows import MAX_IMAGES
 from ..models.assistant import picture_from
+from ..models.generation import Sampling
 
 _INLINE = re.compile(r"data:[\w/+.-]*;base64,")
 MAX_CHARACTERS = 1_000_000
+MAX_STOPS = 64
+
+# Parameters that cannot change an answer, whatever their value.
+_LABELS = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# Unsupported parameters of OpenAI's and vLLM's, and the values with which they ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("logprobs", "top_logprobs", "min_tokens", "echo", "ignore_eos", "use_beam_search"), (0,)),
+    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "skip_special_tokens", "add_generation_prompt"), (1,)),
+    **dict.fromkeys(("tools", "functions", "stop_token_ids", "bad_words", "logit_bias"), ([], {})),
+    "include_stop_str_in_output": (False,),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
 
 
 class _Text(BaseModel):
@@ -48,6 +64,10 @@ class _Turn(BaseModel):
     def parts(self) -> list[_Text | _Image]:
         return [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(isinstance(part, _Image) or part.text for part in self.parts)
+
     def message(self) -> Message:
         has_markers = any(isinstance(part, _Text) and IMAGE_MARKER in part.text for part in self.parts)
         text = "".join(
@@ -62,10 +82,16 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel, extra="allow", allow_inf_nan=False):
-    """A setting that would change the answer, and is not supported, is refused rather than ignored."""
+    """A parameter that is not supported, or not known, is refused rather than ignored."""
 
     messages: list[_Turn] = Field(min_length=1)
     temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)  # Both 0 and -1 keep every token.
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     max_tokens: int | None = Field(default=None, gt=0)
     max_completion_tokens: int | None = Field(default=None, gt=0)
     n: int | None = Field(default=None, gt=0, le=16)
@@ -76,24 +102,18 @@ class ChatRequest(BaseModel, extra="allow", allow_inf_nan=False):
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        neutral: dict[str, tuple[object, ...]] = {
-            **dict.fromkeys(("frequency_penalty", "presence_penalty", "logprobs"), (0,)),
-            "repetition_penalty": (1,),
-            "logit_bias": ({},),
-            "tools": ([],),
-            "response_format": ({"type": "text"},),
-            **({"top_p": (1,), "top_k": (0, -1), "min_p": (0,)} if self.temperature else {}),
-        }
         for name, value in (self.model_extra or {}).items():
-            if value is not None and value not in neutral.get(name, (value,)):
+            if name not in _LABELS and value not in (None, *_NEUTRAL.get(name, ())):
                 raise ValueError(f"the parameter {name} is not supported")
+        if len(self.stops) > MAX_STOPS:
+            raise ValueError(f"a request may hold at most {MAX_STOPS} stop strings")
         parts = [part for turn in self.messages for part in turn.parts]
         if sum(isinstance(part, _Image) for part in parts) > MAX_IMAGES:
             raise ValueError(f"a request may hold at most {MAX_IMAGES} images")
         if sum(len(part.text) for part in parts if isinstance(part, _Text)) > MAX_CHARACTERS:
             raise ValueError(f"a request may hold at most {MAX_CHARACTERS:,} characters of text")
-        if not all(any(isinstance(part, _Image) or part.text for part in turn.parts) for turn in self.messages):
-            raise ValueError("a message is empty")
+        if any(turn.is_empty for turn in self.messages if turn.role == "user"):
+            raise ValueError("a message of the user's is empty")
         if self.messages[-1].role != "user":
             raise ValueError("the last message must be the user's")
         if any(isinstance(part, _Image) for turn in self.messages if turn.role != "user" for part in turn.parts):
@@ -104,6 +124,12 @@ class ChatRequest(BaseModel, extra="allow", allow_inf_nan=False):
     def stops(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 
+    @property
+    def sampling(self) -> Sampling:
+        given = self.model_dump(include={field.name for field in fields(Sampling)}, exclude_none=True)
+        return Sampling(**given | {"top_k": max(0, self.top_k or 0)})
+
     def conversation(self) -> Message:
-        *earlier, last = (turn.message() for turn in self.messages)
+        """Chat UIs send an empty system message for none, and an empty reply for one that was cut off."""
+        *earlier, last = (turn.message() for turn in self.messages if turn.role == "assistant" or not turn.is_empty)
         return replace(last, earlier=tuple(earlier))

@@ -80,12 +80,12 @@ class Segment:
 Segments = Sequence[Segment]
 
 
-def _stack(shape: CacheShape, rows: Sequence[Segments], room: int) -> tuple[dict[KeyShape, Tensor], Tensor]:
-    """Left-pad rows into [layers, 2, batch, heads, longest + room, size]; also [batch, longest] real slots."""
+def _stack(shape: CacheShape, rows: Sequence[Segments]) -> tuple[dict[KeyShape, Tensor], Tensor]:
+    """Left-pad rows into [layers, 2, batch, heads, longest, size]; also [batch, longest] real slots."""
     lengths = [sum(segment.tokens for segment in segments) for segments in rows]
     longest, stacks = max(lengths), {}
     for kind, layers in shape.kinds.items():
-        size = (len(layers), 2, len(rows), kind.key_heads, longest + room, kind.head_size)
+        size = (len(layers), 2, len(rows), kind.key_heads, longest, kind.head_size)
         stacks[kind] = stacked = torch.empty(size, dtype=shape.dtype, device=shape.device)
         for row, (segments, length) in enumerate(zip(rows, lengths, strict=True)):
             start = longest - length
@@ -151,7 +151,7 @@ class PrefixCache:
         images: ImageSpans = (),
     ) -> None:
         self._shape, self._prefixes, self._prefix_of_row = shape, prefixes, prefix_of_row
-        self._stacks, real = _stack(shape, prefixes, room=0)
+        self._stacks, real = _stack(shape, prefixes)
         self._rows = _CausalRows(shape, packing, real[prefix_of_row], images)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -240,61 +240,3 @@ class PrefixTree:
             output, state = recurrence.scan(part, rows.packing, _of_rows(state, parents))
             outputs.append(output)
         return torch.cat(outputs)
-
-
-class StaticCache:
-    """A static cache with room for `room` more tokens. Between calls of `reach` and `drop`, a step changes no
-    shape or address and takes its place from a tensor, so that it can be recorded once and replayed."""
-
-    def __init__(self, shape: CacheShape, rows: Sequence[Segments], room: int) -> None:
-        self._shape = shape
-        self._stacks, real = _stack(shape, rows, room)
-        self._states = {layer: _states_after(shape, rows, layer) for layer in shape.states}
-        self._start = self._span = real.shape[1]
-        self._real = torch.cat([real, real.new_ones(len(real), room)], -1)
-        self._slots = torch.arange(self._real.shape[1], device=real.device)
-
-    def reach(self, steps: int) -> None:
-        """Attend over enough slots for so many steps in all."""
-        self._views: dict[int, tuple[Tensor, Tensor, int | None]] = {}
-        for kind, stacked in self._stacks.items():
-            stacked[..., self._span : self._start + steps, :] = 0
-            views = stacked[..., : self._start + steps, :].flatten(0, 1).unbind()
-            for place, layer in enumerate(self._shape.kinds[kind]):
-                self._views[layer] = views[2 * place], views[2 * place + 1], kind.window
-        self._span = self._start + steps
-
-    def begin(self, step: Tensor) -> None:
-        self._slot, slots = self._start + step, self._slots[: self._span]
-        visible = self._real[:, : self._span] & (slots <= self._slot)
-        self._masks = {
-            kind.window: _additive(
-                visible & (slots > self._slot - kind.window) if kind.window else visible, self._shape.dtype
-            )[:, None, None]
-            for kind in self._stacks
-        }
-
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        all_keys, all_values, window = self._views[layer]
-        all_keys.index_copy_(2, self._slot, keys[:, :, None])
-        all_values.index_copy_(2, self._slot, values[:, :, None])
-        grouped = queries.view(*keys.shape[:2], -1, keys.shape[-1])
-        return attend(grouped, all_keys, all_values, self._masks[window], scale).reshape(len(queries), -1)
-
-    def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
-        return recurrence.step(inputs, self._states[layer])
-
-    def drop(self, leaving: list[bool]) -> list[int]:
-        """Fill the places of leaving rows from the end, which moves the least. Return the rows' new order."""
-        count = leaving.count(False)
-        last = (row for row in range(count, len(leaving)) if not leaving[row])
-        order = [next(last) if leaving[place] else place for place in range(count)]
-        for kind, stacked in self._stacks.items():
-            for place, row in enumerate(order):
-                if place != row:
-                    stacked[:, :, place, :, : self._span] = stacked[:, :, row, :, : self._span]
-            self._stacks[kind] = stacked[:, :, :count]
-        self._states = {layer: tuple(part[order] for part in state) for layer, state in self._states.items()}
-        self._real = self._real[order]
-        self.reach(self._span - self._start)
-        return order

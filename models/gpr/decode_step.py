@@ -8,16 +8,21 @@ result, and the modules run beside the FFN.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.records import Route
+from ..backbone.kv_cache import KeyShape
 from ..backbone.layers import FeedForward
+from ..backbone.model import Backbone
+from ..backbone.paged_cache import PagedAttention, PagePool, shared_by_context
 from ..backbone.prefill import Context
+from ..backbone.step_memory import StepMemory
 from ..checkpoint import HEAD_SIZE
 from ..devices import alongside
-from .modules import GPRLayer, GPRModules, LayerMemory, TransformerBlock, look_at_images, normalise, window_bias
+from .modules import CLOSED, GPRLayer, GPRModules, TransformerBlock, normalise, window_bias
 
 
 class _Linear:
@@ -57,31 +62,23 @@ class _Block:
 
 
 class _Layer:
-    def __init__(self, layer: GPRLayer, memory: LayerMemory, window: int, image_dtype: torch.dtype) -> None:
+    def __init__(self, layer: GPRLayer) -> None:
         controller, perception, reasoning = layer.controller, layer.perception, layer.reasoning
         inputs = [controller.state]
         self._first, self._second = _Block(controller.first), _Block(controller.second)
         self._uncertainty = _Linear(controller.uncertainty)
         self._head = _NormedLinear(controller.norm, controller.head)
-        self.route_mask, self._image_summary = memory.route_mask, memory.image_summary
-        self._image_mask = memory.image_mask.to(image_dtype)
-        rows = len(memory.route_mask)
-        self._image = self._recent = memory.route_mask.new_empty(rows, 2, 0)  # Each [rows, 2, heads, slots, size].
         if perception is not None:
             inputs.append(perception.query)
-            self._perception_out = _Linear(perception.out)
-            image = memory.image_keys.view(rows, memory.image_keys.shape[1], 2, -1, HEAD_SIZE)
-            self._image = image.permute(0, 2, 3, 1, 4).to(image_dtype).contiguous()
+            self.perception_out = _Linear(perception.out)
         if reasoning is not None:
             inputs.append(reasoning.down)
             self._reasoning, self._reasoning_out = _Block(reasoning.block), _Linear(reasoning.out)
-            self._recent = self._recent.new_zeros(rows, 2, reasoning.down.out_features // HEAD_SIZE, window, HEAD_SIZE)
-        self.perceives, self.reasons = perception is not None, reasoning is not None
         self.project, self.widths = _Linear(*inputs), [each.out_features for each in inputs]
 
-    def route_logits(self, state: Tensor, uncertainty: Tensor) -> Tensor:
+    def route_logits(self, state: Tensor, uncertainty: Tensor, image_summary: Tensor) -> Tensor:
         rows, width = state.shape
-        states = torch.cat([state, self._uncertainty(uncertainty), self._image_summary], 1).view(-1, width)
+        states = torch.cat([state, self._uncertainty(uncertainty), image_summary], 1).view(-1, width)
         queries, keys, values = (
             self._first.project(states).view(rows, 3, 3, -1, HEAD_SIZE).permute(2, 0, 3, 1, 4).unbind()
         )
@@ -90,60 +87,93 @@ class _Layer:
             self._second.project(states).view(rows, 3, 3, -1, HEAD_SIZE).permute(2, 0, 3, 1, 4).unbind()
         )
         summary = self._second.finish(states[::3], F.scaled_dot_product_attention(queries[:, :, :1], keys, values))
-        return self._head(summary).add_(self.route_mask)
+        return self._head(summary)
 
-    def perceive(self, query: Tensor) -> Tensor:
-        queries = query.view(len(query), -1, 1, HEAD_SIZE).to(self._image.dtype)
-        keys, values = self._image.unbind(1)
-        seen = F.scaled_dot_product_attention(queries, keys, values, self._image_mask)
-        return self._perception_out(seen.reshape(query.shape).float())
-
-    def remember(self, state: Tensor, slot: Tensor) -> Tensor:
-        """Put this token in the reasoning path's ring of recent tokens, and return its queries."""
+    def remember(self, state: Tensor, recent: Tensor, places: Tensor) -> Tensor:
+        """Put this token in the reasoning path's ring of `recent` tokens, and return its queries."""
         projected = self._reasoning.project(state).view(len(state), 3, -1, 1, HEAD_SIZE)
-        self._recent.index_copy_(3, slot, projected[:, 1:])
+        recent.scatter_(3, places, projected[:, 1:])
         return projected[:, 0]
 
-    def reason(self, state: Tensor, queries: Tensor, bias: Tensor) -> Tensor:
-        keys, values = self._recent.unbind(1)
+    def reason(self, state: Tensor, queries: Tensor, recent: Tensor, bias: Tensor) -> Tensor:
+        keys, values = recent.unbind(1)
         attended = F.scaled_dot_product_attention(queries, keys, values, bias)
         return self._reasoning_out(self._reasoning.finish(state, attended))
 
-    def keep(self, rows: Tensor) -> None:
-        for name in ("route_mask", "_image_summary", "_image_mask", "_image", "_recent"):
-            setattr(self, name, getattr(self, name)[rows])
+
+def _image_dtype(backbone: Backbone) -> torch.dtype:
+    """Of the perception path's keys. They are read whole at every step, so on a GPU their size is their cost."""
+    return torch.float32 if backbone.device.type == "cpu" else backbone.dtype
+
+
+def image_bytes_per_token(gpr: GPRModules, backbone: Backbone) -> int:
+    return 2 * len(gpr.layers) * gpr.shape.path_width * _image_dtype(backbone).itemsize
 
 
 class DecodeStep:
-    """One batch's way through the GPR layers. At each step call `begin`, then give it to `Backbone.run_layers`.
+    """A batch's way through the GPR layers. At each step call `begin`, then give it to `Backbone.run_layers`.
 
     With `shares` [layers, 3], routes are drawn from those and the controllers are not asked.
     """
 
     def __init__(
-        self,
-        gpr: GPRModules,
-        contexts: Sequence[Context],
-        device: torch.device,
-        dtype: torch.dtype,
-        shares: Tensor | None = None,
+        self, gpr: GPRModules, backbone: Backbone, page_tokens: int, memory: StepMemory, shares: Tensor | None = None
     ) -> None:
-        self._shape = gpr.shape
-        # Image keys are read whole at every step, so on a GPU their size is their cost.
-        image_dtype = torch.float32 if device.type == "cpu" else dtype
-        memories = zip(gpr.each_layer(), look_at_images(gpr, contexts, device), strict=True)
-        self._layers = [_Layer(layer, memory, gpr.shape.window, image_dtype) for layer, memory in memories]
+        self._gpr, self._memory, device = gpr, memory, backbone.device
+        self._perceives, self._reasons = "perception" in gpr.shape.paths, "reasoning" in gpr.shape.paths
+        with torch.no_grad():
+            self._layers = [_Layer(layer) for layer in gpr.each_layer()]
         self._places = {number: place for place, number in enumerate(gpr.shape.layers)}
         self._fixed_logits = None if shares is None else shares.clamp(min=1e-12).log().to(device)
+        heads = KeyShape(gpr.shape.path_width // HEAD_SIZE, 1, HEAD_SIZE)
+        self._images = PagePool(heads, len(gpr.layers), _image_dtype(backbone), page_tokens, memory)
+        self._look = PagedAttention(memory, self._images)
         self._ring = torch.arange(gpr.shape.window, device=device)
         self._gates = torch.eye(len(Route), device=device)
 
-    def begin(self, step: Tensor, uncertainty: Tensor, noise: Tensor | None, may_wait: bool) -> None:
+    def arrange(self, contexts: Sequence[Context], joining: Sequence[int]) -> None:
+        """Each slot's prompt, and the slots whose rows are new."""
+        memory, shape, layers = self._memory, self._gpr.shape, self._gpr.each_layer()
+        counts = [sum(map(len, context.images)) for context in contexts]
+        closed = [(False, not (count and self._perceives), not self._reasons) for count in counts]
+        self._route_mask = memory.put_rows("route mask", CLOSED * np.array(closed), np.float32)
+        self._image_tokens = memory.put_rows("image tokens", counts, np.int64)
+        # A ring needs no clearing, since a row sees only the places that it has written.
+        ring = (2, shape.path_width // HEAD_SIZE, shape.window, HEAD_SIZE)
+        self._recent = memory.row_state("recent tokens", len(layers), *ring).unbind(1)
+        summaries = memory.row_state("image summaries", len(layers), shape.controller_width)
+        self._summaries = summaries.unbind(1)
+
+        unseen = self._images.arrange(shared_by_context(contexts), counts) if self._perceives else []
+        firsts: dict[int, int] = {}
+        for slot in joining:
+            if (first := firsts.setdefault(id(contexts[slot]), slot)) != slot:
+                summaries[slot] = summaries[first]
+            else:
+                pooled = self._image_of(contexts[slot]).sum(0) / max(1, counts[slot])
+                summaries[slot] = torch.stack([layer.controller.image(pooled) for layer in layers])
+        for slot in filter(counts.__getitem__, unseen):
+            image = self._image_of(contexts[slot])
+            keys = (layer.perception.key_value(image) for layer in layers if layer.perception)
+            heads = (each.view(len(image), 2, -1, HEAD_SIZE).permute(1, 2, 0, 3) for each in keys)
+            self._images.fill(slot, (each.to(self._images.dtype) for each in heads))
+        if self._perceives:
+            self._look.arrange()
+
+    def _image_of(self, context: Context) -> Tensor:
+        blank = self._gates.new_zeros(1, self._gpr.shape.hidden_size)
+        return normalise(torch.cat(context.images)) if context.images else blank
+
+    def begin(self, decoded: Tensor, uncertainty: Tensor, noise: Tensor | None, may_wait: bool) -> None:
         """`noise` is [rows, layers, 3]. With `may_wait`, the routes are read, to skip a path that no row takes."""
         self._uncertainty, self._may_wait = uncertainty[:, None], may_wait
         self._noise = None if noise is None else noise.unbind(1)
-        self._slot, distance = step % len(self._ring), (step - self._ring) % len(self._ring)
-        self._bias = window_bias(distance[None], distance[None] <= step, self._shape.path_width // HEAD_SIZE)
+        decoded, window, heads = decoded[:, None, None, None], len(self._ring), self._recent[0].shape[2]
+        self._ring_places = (decoded[..., None] % window).expand(-1, 2, heads, 1, HEAD_SIZE)
+        distance = (decoded - self._ring) % window
+        self._bias = window_bias(distance, distance <= decoded, heads)
+        if self._perceives:
+            self._images.reveal(self._image_tokens)
         self._routes: list[Tensor] = []
         self._logits: list[Tensor] = []
 
@@ -157,21 +187,22 @@ class DecodeStep:
         layer = self._layers[place]
         inputs = layer.project(normalise(hidden)).split_with_sizes(layer.widths, 1)
         if self._fixed_logits is None:
-            logits = layer.route_logits(inputs[0], self._uncertainty)
+            logits = layer.route_logits(inputs[0], self._uncertainty, self._summaries[place]).add_(self._route_mask)
         else:
-            logits = self._fixed_logits[place] + layer.route_mask
+            logits = self._fixed_logits[place] + self._route_mask
         routes = (logits if self._noise is None else logits + self._noise[place]).argmax(-1)
         self._routes.append(routes)
         self._logits.append(logits)
 
         taken = routes.tolist() if self._may_wait else list(Route)
         outputs: dict[Route, Tensor] = {}
-        if layer.perceives and Route.PERCEPTION in taken:
-            outputs[Route.PERCEPTION] = layer.perceive(inputs[1])
-        if layer.reasons:
-            queries = layer.remember(inputs[-1], self._slot)
+        if self._perceives and Route.PERCEPTION in taken:
+            seen = self._look(place, inputs[1].to(self._images.dtype), HEAD_SIZE**-0.5)
+            outputs[Route.PERCEPTION] = layer.perception_out(seen.float())
+        if self._reasons:
+            queries = layer.remember(inputs[-1], self._recent[place], self._ring_places)
             if Route.REASONING in taken:
-                outputs[Route.REASONING] = layer.reason(inputs[-1], queries, self._bias)
+                outputs[Route.REASONING] = layer.reason(inputs[-1], queries, self._recent[place], self._bias)
         if not outputs:
             return None
         gates, added = self._gates.index_select(0, routes).split(1, 1), None
@@ -183,7 +214,3 @@ class DecodeStep:
         """The last step's routes [rows, layers], and the log-probability of each."""
         routes = torch.stack(self._routes, 1)
         return routes, torch.stack(self._logits, 1).log_softmax(-1).gather(-1, routes[..., None])[..., 0]
-
-    def keep(self, rows: Tensor) -> None:
-        for layer in self._layers:
-            layer.keep(rows)

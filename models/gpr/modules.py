@@ -21,7 +21,7 @@ from ..backbone.layers import FeedForward
 from ..backbone.prefill import Context
 from ..checkpoint import HEAD_SIZE, GPRShape
 
-_CLOSED = -1e9
+CLOSED = -1e9
 INITIAL_SHARES = (0.73, 0.17, 0.10)  # The paper's fast, perception and reasoning shares.
 
 
@@ -123,7 +123,7 @@ class ReasoningPath(nn.Module):
 
 
 def window_bias(distance: Tensor, visible: Tensor, heads: int) -> Tensor:
-    """[1, heads, queries, keys]. A penalty on distance, steeper for some heads, tells the block the order."""
+    """[1 or rows, heads, queries, keys]. A penalty on distance, steeper for some heads, tells the block the order."""
     slopes = torch.logspace(0, -6, heads, base=2, device=distance.device)[None, :, None, None]
     return (-slopes * distance).masked_fill(~visible, -torch.inf)
 
@@ -158,8 +158,8 @@ class GPRLayer(nn.Module):
         is_open[:, Route.REASONING] = self.reasoning is not None
         # Finite, so that a row without images attends to its padding; it cannot then pick the result.
         return LayerMemory(
-            route_mask=_CLOSED * ~is_open,
-            image_mask=_CLOSED * ~real[:, None, None],
+            route_mask=CLOSED * ~is_open,
+            image_mask=CLOSED * ~real[:, None, None],
             image_summary=self.controller.image(pooled).index_select(0, image_of_row),
             image_keys=image_keys.index_select(0, image_of_row),
         )

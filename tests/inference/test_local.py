@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import gpro_data
-from gpro_data.inference import local
 from gpro_data.models.backbone.families.qwen import Qwen25VL
 from gpro_data.models.backbone.prefill import PromptReader
+from gpro_data.models.decoding.batch import Batch
 from support.datasets import digit_rows, write_jsonl
 
 ALL_ATTEMPTS = "SELECT sample_id, rollout, response FROM attempts ORDER BY ALL"
@@ -38,23 +38,27 @@ def test_batches_shrink_when_memory_runs_out_and_the_results_are_the_same(mine, 
 
         return call
 
-    monkeypatch.setattr(local, "decode", cramped(local.decode, 7))
+    monkeypatch.setattr(Batch, "run", cramped(Batch.run, 7))
     monkeypatch.setattr(PromptReader, "read", cramped(PromptReader.read, 10))
     mine("cramped")
     assert query(ALL_ATTEMPTS, "cramped") == query(ALL_ATTEMPTS, "roomy")
 
 
-def test_a_row_that_does_not_fit_alone_is_skipped(mine, monkeypatch):
-    real_read = PromptReader.read
+def test_a_row_that_does_not_fit_alone_is_skipped_and_later_windows_are_whole(mine, monkeypatch):
+    real_read, sizes, too_large = PromptReader.read, [], []
 
     def read(self, messages, *arguments):
-        if any("picture bb?" in message.text for message in messages):
+        sizes.append(len(messages))
+        too_large[:] = too_large or messages[:1]
+        if too_large[0] in messages:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
         return real_read(self, messages, *arguments)
 
     monkeypatch.setattr(PromptReader, "read", read)
+    monkeypatch.setattr("gpro_data.inference.local.MAX_ROWS", 8)
     run = mine().run
     assert (run.answered, run.skipped) == (39, {"out of memory": 1})
+    assert sizes == [8, 4, 2, 1, 1, 2, 4, 8, 8, 8, 8]
 
 
 def test_rows_device_and_memory_are_said_before_loading(mine, caplog):

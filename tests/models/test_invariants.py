@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpro_data.core.errors import RowError
 from gpro_data.core.records import Message, Picture, Route
@@ -19,13 +18,15 @@ from gpro_data.models.backbone.lora import tuned_weights, with_lora
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.prefill import PromptReader
 from gpro_data.models.checkpoint import GPRShape
-from gpro_data.models.generation import StepSchedule, decode
+from gpro_data.models.decoding.schedule import StepSchedule
+from gpro_data.models.generation import decode
 from gpro_data.models.gpr.modules import GPRModules
 from gpro_data.models.hub import model_folder
 from gpro_data.models.policy import Policy
 from gpro_data.models.scoring import Scorer
 from gpro_data.training.ppo.rollouts import replay
 from support.datasets import noise_image, picture
+from support.recording import recorded
 from support.tiny_models import tiny_gemma4, tiny_qwen, tiny_qwen3, tiny_qwen35
 
 TOKENS = 12
@@ -193,13 +194,6 @@ def test_adapters_compute_what_pefts_do_under_the_same_names(setup):
     assert ours == [with_adapters.generate(message) for message in setup.messages] != [c.tokens for c in setup.decode()]
 
 
-def recorded(step):
-    """Stands in for a CUDA graph: only the first call's tensor operations run again, on the same tensors, and
-    reading a value back to the host is an error."""
-    graphs = []
-    return lambda: graphs[0]() if graphs else graphs.append(make_fx(lambda: step(), _allow_non_fake_inputs=True)())
-
-
 def test_a_step_that_is_recorded_once_and_replayed_decodes_the_same(setup, monkeypatch):
     only_tiny(setup)
     gpr = setup.gpr(spread=0.2)
@@ -208,7 +202,7 @@ def test_a_step_that_is_recorded_once_and_replayed_decodes_the_same(setup, monke
     expected = setup.decode(gpr, temperature=0.8)
     assert len({len(completion.tokens) for completion in expected}) > 1
     replayed = setup.decode(
-        gpr, temperature=0.8, schedule=StepSchedule(check_every=2, stretch=8, leaving_share=0.5, replayed=recorded)
+        gpr, temperature=0.8, schedule=StepSchedule(check_every=2, page_tokens=16, replayed=recorded)
     )
     for ours, theirs in zip(replayed, expected, strict=True):
         assert ours.tokens == theirs.tokens

@@ -1,36 +1,62 @@
 import torch
+import transformers
 
 from gpro_data.core.records import Message
 from gpro_data.core.settings import AskSettings, ImageFit
 from gpro_data.models.backbone.attention import attend, attend_head_by_head
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.prefill import PromptReader
-from gpro_data.models.generation import _sample, decode
-from gpro_data.models.policy import Policy
+from gpro_data.models.backbone.step_memory import StepMemory
+from gpro_data.models.decoding.sampler import Sampler, draw, likeliest
+from gpro_data.models.generation import Request, Row, Sampling
 from support.tiny_models import tiny_qwen
 
 ASK = AskSettings(prompt="", max_new_tokens=20, image_fit=ImageFit(max_pixels=3136, multiple=28))
 
 
-def test_tokens_are_drawn_from_the_tempered_distribution():
+def test_tokens_are_drawn_from_their_distribution():
     torch.manual_seed(0)
-    logits = torch.randn(48).index_fill(0, torch.tensor([0, 15, 16, 47]), -1e9)
-    drawn = _sample(logits.expand(40_000, -1), 0.7, torch.rand(40_000, 2, dtype=torch.float64))
-    shares, expected = drawn.bincount(minlength=48) / 40_000, (logits / 0.7).softmax(-1)
+    expected = torch.randn(48).index_fill(0, torch.tensor([0, 15, 16, 47]), -1e9).softmax(-1)
+    drawn = draw(expected.expand(40_000, -1), torch.rand(40_000, 2, dtype=torch.float64))
+    shares = drawn.bincount(minlength=48) / 40_000
     torch.testing.assert_close(shares, expected, atol=0.006, rtol=0)
     assert shares[expected == 0].sum() == 0
 
 
-def test_greedy_and_sampled_rows_that_leave_at_different_times_each_equal_themselves_alone():
-    backbone = Backbone(*tiny_qwen())
-    backbone.stop_tokens |= set(range(0, 256, 8))
-    policy = Policy(PromptReader(backbone, cache_bytes=0))
-    contexts = policy.reader.read([Message("Why? " * (1 + row % 5)) for row in range(24)], ASK)
-    greedy = [row % 3 == 0 for row in range(24)]
-    together = decode(policy, contexts, range(24), temperature=1, max_new_tokens=20, greedy=greedy)
-    assert len({len(completion.tokens) for completion in together}) > 5
-    for row, completion in enumerate(together):
-        assert [completion] == decode(policy, [contexts[row]], [row], temperature=1 - greedy[row], max_new_tokens=20)
+def test_the_first_of_equally_likely_tokens_is_the_greedy_one():
+    logits = torch.randint(40, (200, 384), generator=torch.Generator().manual_seed(0)).float()
+    assert torch.equal(likeliest(logits), logits.argmax(-1))
+
+
+def test_each_rows_distribution_is_the_one_that_its_own_settings_define():
+    """By transformers' processors, and by OpenAI's formula for the two penalties that transformers lacks."""
+    settings = [
+        Sampling(1),
+        Sampling(0.7, top_k=5),
+        Sampling(1, top_p=0.6),
+        Sampling(1.3, min_p=0.2),
+        Sampling(1, repetition_penalty=1.8),
+        Sampling(1, presence_penalty=1.5, frequency_penalty=-0.5),
+        Sampling(0.8, 20, 0.9, 0.05, presence_penalty=0.3, frequency_penalty=0.4, repetition_penalty=1.2),
+    ]
+    (context,) = PromptReader(Backbone(*tiny_qwen()), cache_bytes=0).read([Message("Why?")], ASK)
+    memory = StepMemory(torch.device("cpu"), len(settings), stable=False)
+    memory.seat(len(settings))
+    sampler, written = Sampler(272, memory, steps=1), [7, 9, 7]
+    sampler.arrange([Row(Request(context, 0, 9, each)) for each in settings])
+    logits = 2 * torch.randn(1, 272, generator=torch.Generator().manual_seed(0))
+    for token in [*written, -1]:
+        _, ours = sampler.choose(logits.repeat(len(settings), 1), torch.tensor([0]), torch.full([len(settings)], token))
+
+    counts, seen = torch.tensor(written).bincount(minlength=272), torch.tensor([context.prompt.ids + written])
+    for each, distribution in zip(settings, ours, strict=True):
+        scores = transformers.RepetitionPenaltyLogitsProcessor(float(each.repetition_penalty))(seen, logits.clone())
+        scores = (scores - counts * each.frequency_penalty - (counts > 0) * each.presence_penalty) / each.temperature
+        scores = transformers.TopKLogitsWarper(each.top_k or 272)(seen, scores)
+        scores = transformers.TopPLogitsWarper(each.top_p)(seen, scores)
+        scores = transformers.MinPLogitsWarper(each.min_p)(seen, scores)
+        torch.testing.assert_close(distribution, scores[0].softmax(-1))
+        assert (distribution > 0).sum() == scores.isfinite().sum()
 
 
 def test_the_attention_kernels_agree():

@@ -59,7 +59,8 @@ def test_it_answers_as_the_loaded_checkpoint_does(client, checkpoint):
             model="any", messages=[turn(INLINE)], stream=True, stream_options={"include_usage": True}
         )
     )
-    assert chunks[0].choices[0].delta.content == expected.text and chunks[-1].usage == reply.usage
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == expected.text
+    assert chunks[-1].usage == reply.usage
 
 
 def test_concurrent_requests_keep_their_own_settings(client):
@@ -113,7 +114,10 @@ def test_urls_and_paths_are_never_fetched(client, serve, tmp_path):
         ({"messages": [turn("data:image/png;base64,AAAA")]}, "not an image"),
         ({"messages": [turn(INLINE, "word " * 2000)]}, "prompt too long"),
         ({"messages": [{"role": "user", "content": ""}]}, "is empty"),
-        ({"temperature": 1, "top_p": 0.5}, "top_p is not supported"),
+        ({"messages": [turn(INLINE, "word " * 2000)], "stream": True}, "prompt too long"),
+        ({"top_p": 1.5}, "top_p: Input should be less"),
+        ({"extra_body": {"guided_choice": ["1", "2"]}}, "guided_choice is not supported"),
+        ({"extra_body": {"min_tokens": 5}}, "min_tokens is not supported"),
     ],
 )
 def test_a_bad_request_gets_its_reason(client, options, said):

@@ -1,6 +1,7 @@
 """Sampling responses to learn from, and replaying them."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +10,15 @@ from ...core.iterables import batched
 from ...core.records import Question
 from ...data.graders import grade_response
 from ...grading import Outcome
-from ...models.backbone.prefill import Context
-from ...models.generation import Completion, Trace, decode
+from ...models.backbone.prefill import Context, typical_prompt_tokens
+from ...models.generation import Completion, Decoder, Request, Sampling, Trace, complete
 from ...models.gpr.modules import RouteChoice
 from ...models.policy import Policy
 from ...models.scoring import Scorer, Scores, previous_step
 from ..trainer import Trainer, route_counts
+
+# Enough to read their prompts efficiently, and few enough that those which wait for a place take little memory.
+_QUESTIONS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -41,21 +45,34 @@ def roll_out(
     sample_routes: bool = True,
 ) -> list[Rollout | None]:
     """A graded response for each question and seed, or None where it cannot be asked or graded."""
-    cap, rollouts = trainer.ask.max_new_tokens, dict[int, Rollout]()
-    policy = Policy(trainer.reader, trainer.gpr if slow_paths else None, sample_routes)
-    for batch in batched(enumerate(jobs), trainer.config.runtime.decode_batch_size or 1):
-        contexts = trainer.read(question for _, (question, _) in batch)
-        if not (usable := [(place, question, seed) for place, (question, seed) in batch if question in contexts]):
-            continue
-        rows, seeds = [contexts[question] for _, question, _ in usable], [seed for _, _, seed in usable]
-        completions = decode(policy, rows, seeds, temperature=temperature, max_new_tokens=cap)
-        for (place, question, _), context, each in zip(usable, rows, completions, strict=True):
-            verdict = grade_response(question, trainer.reader.tokenizer.text(each.tokens), truncated=each.truncated)
-            if verdict.outcome is not Outcome.UNGRADED:
-                rollouts[place] = Rollout(
-                    question, context.length, each.tokens, each.trace, verdict.correct, each.truncated
-                )
-    return [rollouts.get(place) for place in range(len(jobs))]
+    cap, rollouts = trainer.ask.max_new_tokens, list[Rollout | None]([None] * len(jobs))
+    asked: list[tuple[int, int]] = []  # Each request's place among the jobs, and its prompt's length.
+
+    def requests() -> Iterator[Request]:
+        groups = (list(group) for _, group in itertools.groupby(range(len(jobs)), lambda place: jobs[place][0]))
+        for chunk in batched(groups, min(_QUESTIONS_AT_ONCE, decoder.limit.most)):
+            contexts = trainer.read(jobs[group[0]][0] for group in chunk)
+            for place in itertools.chain(*chunk):
+                question, seed = jobs[place]
+                if question in contexts:
+                    asked.append((place, contexts[question].length))
+                    yield Request(contexts[question], seed, cap, Sampling(temperature))
+
+    decoder = _decoder(trainer, Policy(trainer.reader, trainer.gpr if slow_paths else None, sample_routes), len(jobs))
+    for number, each in complete(decoder, requests()):
+        place, prompt_length = asked[number]
+        question = jobs[place][0]
+        verdict = grade_response(question, trainer.reader.tokenizer.text(each.tokens), truncated=each.truncated)
+        if verdict.outcome is not Outcome.UNGRADED:
+            rollouts[place] = Rollout(question, prompt_length, each.tokens, each.trace, verdict.correct, each.truncated)
+    return rollouts
+
+
+def _decoder(trainer: Trainer, policy: Policy, jobs: int) -> Decoder:
+    """Sized by the settings and not by what memory is free, so that a resumed run batches, and rounds, as before."""
+    rows, ask = trainer.config.runtime.decode_batch_size or 1, trainer.ask
+    shape, tokens = policy.backbone.cache_shape, typical_prompt_tokens(ask.image_fit) * 3 // 2 + ask.max_new_tokens
+    return Decoder(policy, min(rows, jobs), rows * (tokens * shape.bytes_per_token + shape.bytes_per_row))
 
 
 def routes_taken(rollouts: Iterable[Rollout]) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""The parts of the decode loop, whose front is `generation.py`."""
