@@ -13,11 +13,14 @@ from ..store.database import Store
 from ..store.runs import mined_run, now
 from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
+from .audit import overrule_audit, with_audit
 from .failures import DEFAULT_LIMIT, PROBE, pending_failures, probeable_failures
 from .probes import label_by_probes, student_starter, verify_labels
+from .teachers.job import Work
 from .teachers.labelling import Estimate, RequestOptions, label_failures
 from .teachers.recognition import recognise_teacher
 from .teachers.teacher import choose_teacher
+from .trust import Trust, trust_in
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class AttributeResult:
     causes: dict[str, int]
     problems: dict[str, int]
     run: RunSummary
+    trust: Trust
     agreements: list[Agreement]
     workspace_spending: float
     estimate: Estimate | None  # Made before anything was sent.
@@ -53,12 +57,14 @@ def attribute(
     yes: bool = False,
     retry_problems: bool = False,
     verify: bool = False,
+    skip_audit: bool = False,
     workspace: PathLike | None = None,
     loader: ModelLoader | None = None,
 ) -> AttributeResult:
     """Label the first `limit` failures (None for all) of the latest mined model, or of `model`.
 
-    Unless `yes` is set, this asks before it spends money or sends images off the machine.
+    Unless `yes` is set, this asks before it spends money or sends images off the machine. A teacher that has not
+    passed an audit sits a short one first, and labels nothing if it fails, unless `skip_audit` is set.
     """
     if limit is not None and limit < 1:
         raise UsageError("--limit must be at least 1.")
@@ -73,8 +79,14 @@ def attribute(
     if teacher != PROBE:
         chosen = recognise_teacher(store, choose_teacher(teacher, store.layout, servers, prompt, reply_tokens), options)
         key = chosen.key
-        pending = partial(pending_failures, store, run.run_id, limit, key, now() if retry_problems else None)
-        estimate = label_failures(store, chosen, run.run_id, run.ask.image_fit, pending, options, loader)
+        retry_before = now() if retry_problems else None
+        work = Work(
+            run.run_id, run.ask.image_fit, partial(pending_failures, store, run.run_id, limit, key, retry_before)
+        )
+        if skip_audit and not dry_run:
+            overrule_audit(store, chosen)
+        works = [work] if skip_audit else with_audit(store, chosen, work, options, retry_before)
+        estimate = label_failures(store, chosen, works, options, loader)
         if verify and not dry_run:
             verify_labels(store, run, key, student_starter(store, run, (), loader))
     elif dry_run:
@@ -92,6 +104,7 @@ def attribute(
         causes=counts("cause", "attributions"),
         problems=counts("problem", "label_problems"),
         run=summarise_run(store, run.run_id),
+        trust=trust_in(store, run.run_id),
         agreements=agreements(store, run.run_id),
         workspace_spending=total_spending(store),
         estimate=estimate,

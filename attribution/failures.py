@@ -15,8 +15,8 @@ from ..store.spool import Row
 DEFAULT_LIMIT = 50_000
 # Teachers that are not models. Each is its own key.
 PROBE, PERSON = "probe", "person"
-# Stands for a run in the labels of planted failures, whose charts are shown at this size.
-AUDIT_RUN, AUDIT_FIT = "audit", ImageFit(max_pixels=512 * 512)
+# Stands for a run in the labels of an audit's cases, whose images are shown at up to this size.
+AUDIT_RUN, AUDIT_FIT = "audit", ImageFit(max_pixels=1024 * 1024)
 
 _FAILURES = """
 SELECT source, question, choices, answer, also_accepted, images, facts, description, response, reasoning
@@ -100,6 +100,18 @@ def pending_failures(
 def probeable_failures(store: Store, run_id: str, limit: int | None) -> Failures:
     condition = "AND sample_id IN (SELECT sample_id FROM samples WHERE len(facts) > 0 OR description IS NOT NULL)"
     return _read(store, _FIRST_FAILURES.format(condition=condition), run_id=run_id, limit=limit)
+
+
+def unlabelled_among(
+    store: Store, failures: Sequence[Failure], run_id: str, teacher_key: str, retry_before: str | None
+) -> Failures:
+    """As `pending_failures`, for failures that need not be the workspace's."""
+    query = f"SELECT unnest($sample_ids::VARCHAR[]) AS sample_id {_UNLABELLED}"
+    given = {"run_id": run_id, "teacher_key": teacher_key, "retry_before": retry_before}
+    rows = store.rows(query, given | {"sample_ids": [failure.question.sample_id for failure in failures]})
+    wanted = {row["sample_id"] for row in rows}
+    left = [failure for failure in failures if failure.question.sample_id in wanted]
+    return Failures(len(left), iter(left))
 
 
 def failures_by_id(store: Store, run_id: str, sample_ids: Sequence[str]) -> dict[str, Failure]:

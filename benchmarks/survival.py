@@ -172,7 +172,8 @@ def attribute(mined, size, batch):
         fake.reply = JUNK if broken is JUNK else None
         return fake(request) if broken in (None, JUNK) else broken
 
-    arguments = ["attribute", "-w", workspace, "--teacher", MODEL, "--yes", "--concurrency", size.concurrency]
+    arguments = ["attribute", "-w", workspace, "--teacher", MODEL, "--yes", "--skip-audit"]
+    arguments += ["--concurrency", size.concurrency]
     with (
         closing(ChatServer(respond)) as server,
         mock.patch.dict(os.environ, OPENAI_BASE_URL=server.url, OPENAI_API_KEY=KEY),

@@ -15,6 +15,7 @@ from .options import (
     MaxCost,
     MaxNewTokens,
     MaxPixels,
+    SkipAudit,
     StudentPrompt,
     Workspace,
     Yes,
@@ -68,6 +69,7 @@ def improve(
     ] = None,
     max_cost: MaxCost = None,
     yes: Yes = False,
+    skip_audit: SkipAudit = False,
     workspace: Workspace = None,
 ) -> None:
     """Run every stage on your questions, and test the result. Needs no key. A rerun resumes."""
@@ -91,6 +93,7 @@ def improve(
         servers=teacher_server or (),
         max_cost=max_cost,
         yes=yes,
+        skip_audit=skip_audit,
         workspace=workspace,
     )
     views.show_improved(result, workspace)

@@ -13,6 +13,7 @@ from .options import (
     MinedModel,
     ReplyTokens,
     Servers,
+    SkipAudit,
     TeacherPrompt,
     Workspace,
     Yes,
@@ -20,6 +21,8 @@ from .options import (
 )
 
 app = typer.Typer()
+
+RetryProblems = Annotated[bool, typer.Option("--retry-problems", help="Ask again where a reply gave no label.")]
 
 
 @app.command()
@@ -51,9 +54,8 @@ def attribute(
         bool,
         typer.Option("--verify", help="Check the labels by asking the student about the facts that the teacher read."),
     ] = False,
-    retry_problems: Annotated[
-        bool, typer.Option("--retry-problems", help="Ask again where a reply gave no label.")
-    ] = False,
+    skip_audit: SkipAudit = False,
+    retry_problems: RetryProblems = False,
     prompt: TeacherPrompt = None,
     reply_tokens: ReplyTokens = None,
     concurrency: Concurrency = 16,
@@ -78,6 +80,7 @@ def attribute(
         yes=yes,
         retry_problems=retry_problems,
         verify=verify,
+        skip_audit=skip_audit,
         workspace=workspace,
     )
     if dry_run and result.estimate:
@@ -90,23 +93,36 @@ def attribute(
 def audit_teacher(
     teacher: Annotated[str, typer.Option(help="A hosted, served or local model.")],
     server: Servers = None,
-    cases: Annotated[int, typer.Option("--cases", "--limit", min=2, help="How many failures to generate.")] = 100,
+    cases_from: Annotated[
+        str,
+        typer.Option(
+            metavar="SET",
+            help="planted (generated, and easy), mmrefine or mmrefine=PATH (real and published), or review (those "
+            "that you labelled).",
+        ),
+    ] = "planted",
+    cases: Annotated[
+        int | None,
+        typer.Option("--cases", "--limit", min=2, help="How many cases. Default: 100 planted ones, or all of a set."),
+    ] = None,
     dry_run: DryRun = False,
     max_cost: MaxCost = None,
     yes: Yes = False,
+    retry_problems: RetryProblems = False,
     prompt: TeacherPrompt = None,
     reply_tokens: ReplyTokens = None,
     concurrency: Concurrency = 16,
     as_json: AsJson = False,
     workspace: Workspace = None,
 ) -> None:
-    """Score a teacher on generated failures whose cause is known."""
+    """Score a teacher on failures whose cause is known."""
     from ..attribution.audit import audit_teacher
     from . import label_views, terminal
 
     result = audit_teacher(
         teacher,
         cases=cases,
+        cases_from=cases_from,
         servers=server or (),
         prompt=prompt,
         reply_tokens=reply_tokens,
@@ -114,6 +130,7 @@ def audit_teacher(
         max_cost=max_cost,
         dry_run=dry_run,
         yes=yes,
+        retry_problems=retry_problems,
         workspace=workspace,
     )
     if as_json:
@@ -134,5 +151,6 @@ def review(
     from ..reporting.review import review_server
 
     with review_server(model=model, port=port, workspace=workspace) as server, suppress(KeyboardInterrupt):
-        print(f"Open {server.url}\nEach label is saved as you give it. Ctrl-C ends the review.", flush=True)
+        print(f"Open {server.url}\nEach label is saved as you give it. Ctrl-C ends the review.")
+        print("Label the rows that you agree with too: the teachers are scored against your labels.", flush=True)
         server.serve_forever()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.records import Cause
+from ..core.records import DIAGNOSES, Cause
 from ..remote.prices import dollars_text
 from .terminal import print_table
 from .views import command, counted, show_causes
@@ -11,15 +11,17 @@ from .views import command, counted, show_causes
 if TYPE_CHECKING:
     from ..attribution.agreement import Agreement
     from ..attribution.attribute import AttributeResult
-    from ..attribution.audit import AuditResult, Rate
+    from ..attribution.audit import AuditResult
     from ..attribution.teachers.labelling import Estimate
 
 
 def show_estimate(estimate: "Estimate") -> None:
     dollars = "price unknown" if estimate.dollars is None else dollars_text(estimate.dollars)
-    counts = (f"{count:,}" for count in (estimate.rows, estimate.input_tokens, estimate.output_tokens))
-    header = ["Teacher", "At", "Rows", "Input tokens", "Output tokens", "Estimated cost"]
-    print_table(header, [[estimate.model, estimate.host, *counts, dollars]], left=2)
+    counts = {"Rows": estimate.rows} if estimate.rows or not estimate.audit_cases else {}
+    counts |= {"Audit cases": estimate.audit_cases} if estimate.audit_cases else {}
+    counts |= {"Input tokens": estimate.input_tokens, "Output tokens": estimate.output_tokens}
+    cells = [estimate.model, estimate.host, *(f"{count:,}" for count in counts.values()), dollars]
+    print_table(["Teacher", "At", *counts, "Estimated cost"], [cells], left=2)
     print(f"Nothing was sent. This workspace has spent {dollars_text(estimate.spent_before)} so far.")
 
 
@@ -35,7 +37,7 @@ def _show_agreement(agreement: "Agreement") -> None:
 
 
 def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
-    show_causes(result.run.causes)
+    show_causes(result.run.causes, result.trust)
     if result.causes != result.run.causes:
         own = counted(result.causes) or "no label"
         print(f"That counts other teachers' labels and your own too. {result.teacher} alone gave {own}.\n")
@@ -54,17 +56,28 @@ def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
 
 
 def show_audit(result: "AuditResult") -> None:
-    def rate(right: "Rate") -> str:
-        return f"{right.share:.0%} ({right.low:.0%} to {right.high:.0%})"
+    from ..attribution.mmrefine import CREDIT
+    from ..attribution.trust import CaseSet, Verdict
 
-    said = dict.fromkeys(
-        [Cause.PERCEPTION, Cause.REASONING, *(name for row in result.confusion.values() for name in row)]
-    )
+    audit = result.audit
+    said = dict.fromkeys([*DIAGNOSES, *(name for row in audit.confusion.values() for name in row)])
     print_table(
-        ["Planted \\ labelled", *said, "Right (95% interval)"],
-        (
-            [cause, *(row.get(name, 0) for name in said), rate(result.right[cause])]
-            for cause, row in result.confusion.items()
-        ),
+        ["Known \\ labelled", *said, "Right (95% interval)"],
+        ([cause, *(row.get(name, 0) for name in said), result.right[cause]] for cause, row in audit.confusion.items()),
     )
-    print(f"{result.teacher} finds the planted cause in {rate(result.right['all'])} of cases; guessing finds 50%.")
+    print(f"{result.teacher} is {audit}. Guessing scores 50%.")
+    if audit.verdict is Verdict.UNDECIDED:
+        print("These cases do not show whether it is better than guessing.")
+    elif audit.verdict is Verdict.FAILED:
+        print("It is no better than guessing.")
+    elif audit.cases_from is CaseSet.PLANTED:
+        print("It is better than guessing, but these cases are easy. For real ones, add --cases-from mmrefine.")
+    else:
+        print("It is better than guessing.")
+    if result.deciding and result.deciding.verdict is Verdict.FAILED:
+        print(
+            f"As it failed on {result.deciding.cases_from.noun}, its labels are used only if you insist with "
+            "`attribute --skip-audit`."
+        )
+    if audit.cases_from is CaseSet.MMREFINE:
+        print(CREDIT)

@@ -84,6 +84,10 @@ MaxCost = Annotated[
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the estimated rows, tokens and cost, and send nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before sending or spending.")]
+SkipAudit = Annotated[
+    bool,
+    typer.Option("--skip-audit", help="Use the teacher without its short audit, or although it failed one."),
+]
 StudentPrompt = Annotated[
     str | None,
     typer.Option(help="think, plain, brief, a template file, or an instruction. The default depends on the model."),

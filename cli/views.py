@@ -11,6 +11,7 @@ from ..models.checkpoint import public_name
 from .terminal import print_table
 
 if TYPE_CHECKING:
+    from ..attribution.trust import Trust
     from ..curation.curriculum.build import CurriculumResult
     from ..curation.mining import MineResult
     from ..pipeline.improve import ImproveResult
@@ -94,12 +95,22 @@ def show_runs(runs: Sequence["RunSummary"]) -> None:
             print(f"{run.run_id}: could not ask {counted(run.skipped)} (see the view `skipped`).\n")
 
 
-def show_causes(causes: Mapping[str, int]) -> None:
+def show_causes(causes: Mapping[str, int], trust: "Trust") -> None:
     total = diagnosed(causes)
     shares = {cause: f"{causes.get(cause, 0) / total:.0%}" if total else "-" for cause in DIAGNOSES}
     shown = [cause for cause in Cause if cause in causes or cause in DIAGNOSES]
     rows = ([cause, f"{causes.get(cause, 0):,}", shares.get(cause, "left out")] for cause in shown)
-    print_table(["Cause (model-labelled)", "Failures", "Share"], rows)
+    title = "Label (in doubt)" if trust.causes_in_doubt else "Cause (model-labelled)"
+    print_table([title, "Failures", "Share"], rows)
+    show_trust(trust)
+
+
+def show_trust(trust: "Trust") -> None:
+    if any(each.audits or each.doubt for each in trust.labellers):
+        rows = ([each.teacher, each.standing, f"{sum(each.causes.values()):,}"] for each in trust.labellers)
+        print_table(["Labeller", "Audit (guessing scores 50%)", "Labels"], rows, left=2)
+    if notes := [*(f"Warning: {warning}" for warning in trust.warnings), *trust.corrections]:
+        print(*notes, "", sep="\n")
 
 
 def show_mined(result: "MineResult", workspace: Path | None) -> None:
@@ -168,7 +179,9 @@ def show_improved(result: "ImproveResult", workspace: Path | None) -> None:
     run, test, change = result.run, result.test, result.test.against_base
     assert test.base is not None and change is not None
     print(f"\n{public_name(run.model)} got {run.answered - run.solved:,} of {run.answered:,} questions wrong.", end=" ")
-    if total := diagnosed(run.causes):
+    if result.trust.causes_in_doubt:
+        print("Why is not known.")
+    elif total := diagnosed(run.causes):
         perception = run.causes.get(Cause.PERCEPTION, 0) / total
         print(
             f"Of the {total:,} failures with a cause, {perception:.0%} were perception errors and {1 - perception:.0%} "
@@ -176,6 +189,8 @@ def show_improved(result: "ImproveResult", workspace: Path | None) -> None:
         )
     else:
         print("No cause was found: probes need `facts` or a `description`, or give --teacher a model.")
+    for note in (*result.trust.warnings, *result.trust.corrections):
+        print(note)
     print(
         f"On {test.model.questions:,} test questions, accuracy went from {test.base.accuracy:.1%} to "
         f"{test.model.accuracy:.1%}. That is {change.points:+.1f} points, with a 95% interval of {change.low:+.1f} to "
@@ -199,8 +214,10 @@ def show_status(status: "Status") -> None:
         show_sources(status.sources)
     if status.runs:
         show_runs(status.runs)
-        if status.runs[-1].causes:
-            show_causes(status.runs[-1].causes)
+    if status.runs and status.runs[-1].causes:
+        show_causes(status.runs[-1].causes, status.trust)
+    else:
+        show_trust(status.trust)
     if status.spending or status.open_batches:
         print(f"Teachers: ${status.spending:,.2f} spent or reserved, {status.open_batches} batches open.")
     if status.rounds:

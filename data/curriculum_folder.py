@@ -81,6 +81,8 @@ class Manifest(StrictModel):
     target_origins: dict[str, int] = {}  # Training rows, by where their first target came from.
     look_ups: int = 0
     graders: list[str] = []  # The keys of those that are not the built-in one.
+    audits: dict[str, str] = {}  # By teacher key, how each did on failures whose cause is known.
+    doubts: list[str] = []  # A sentence on each teacher that has not earned trust.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 from ..attribution.attribute import attribute
 from ..attribution.failures import PROBE, probeable_failures
 from ..attribution.teachers.teacher import choose_teacher
+from ..attribution.trust import Trust, trust_in
 from ..core.errors import GproError, UsageError
 from ..core.files import atomic_write
 from ..core.hashing import content_key
@@ -55,6 +56,7 @@ class ImproveResult:
     rounds: list[TrainResult]
     test: Evaluation
     report: Path
+    trust: Trust  # In the labels of `run`.
 
     @property
     def test_rows_to_settle(self) -> int | None:
@@ -86,12 +88,13 @@ def improve(
     servers: Sequence[str] = (),
     max_cost: float | None = None,
     yes: bool = False,
+    skip_audit: bool = False,
     workspace: PathLike | None = None,
 ) -> ImproveResult:
     """Mine, label, build a curriculum and train, for up to `rounds` rounds, and then test. A rerun resumes.
 
-    Without `test`, some rows are held out. `time` is a budget, in seconds if it is a number. `servers`, `max_cost`
-    and `yes` are for the teacher.
+    Without `test`, some rows are held out. `time` is a budget, in seconds if it is a number. `servers`, `max_cost`,
+    `yes` and `skip_audit` are for the teacher.
     """
     budget = time.total_seconds() if isinstance(time, timedelta) else time
     if rounds < 1 or (budget is not None and not budget > 0) or not as_strings(data):
@@ -134,7 +137,9 @@ def improve(
         log.info("Round %d of up to %d: mining and labelling.", number, rounds)
         run_ids.append(run_id := mine(current, names, limit=plan.rows, **asking).run.run_id)
         if teacher != PROBE or probeable_failures(store, run_id, 1).total:
-            attribute(teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, **shared)
+            attribute(
+                teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, skip_audit=skip_audit, **shared
+            )
         log.info("Round %d of up to %d: training.", number, rounds)
         curriculum = build_curriculum(model=run_id, **shared).folder
         results.append(result := train(model=current, curriculum=curriculum, config=plan.config, **shared))
@@ -156,7 +161,9 @@ def improve(
     if os.fspath(model) == LATEST_CHECKPOINT:  # From now on, that means the new checkpoint.
         plan_file.unlink()
     page = report(model=run_ids[0], workspace=layout.root)
-    return ImproveResult(checkpoint, summarise_run(store, run_ids[0]), results, tested, page)
+    return ImproveResult(
+        checkpoint, summarise_run(store, run_ids[0]), results, tested, page, trust_in(store, run_ids[0])
+    )
 
 
 def _split(data: Paths, test: PathLike | None, reading: Mapping[str, Any]) -> tuple[list[SourceSummary], list[str]]:

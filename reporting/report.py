@@ -9,6 +9,8 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from ..attribution.agreement import agreements
+from ..attribution.mmrefine import CREDIT
+from ..attribution.trust import trust_in
 from ..core.errors import GproError, UsageError
 from ..core.files import atomic_write
 from ..core.layout import Layout, PathLike
@@ -77,12 +79,16 @@ def _mining(store: Store, model: PathLike | None) -> dict[str, Any]:
         return content
     run_id = mined_run(store, model).run_id
     names = [public_name(run.model) for run in runs]
+    trust = {run.run_id: trust_in(store, run.run_id) for run in runs if run.causes or run.run_id == run_id}
     by_model = {
         name if names.count(name) == 1 else f"{name} ({run.run_id})": run.causes
         for name, run in zip(names, runs, strict=True)
+        if run.run_id == run_id or (run.causes and not trust[run.run_id].causes_in_doubt)
     }
     return content | {
         "run": next(run for run in runs if run.run_id == run_id),
+        "mmrefine_credit": CREDIT,
+        "trust": trust[run_id],
         "causes": {
             "By model": findings.perception_rates(by_model),
             "By source": findings.causes_by(store, run_id, "source"),

@@ -132,7 +132,7 @@ async function save(cause) {
   const [item, name] = [current(), rowName()];
   const body = JSON.stringify({ sample_id: item.sample_id, cause });
   await request(address("label"), { method: "POST", body }, `The change to ${name} was not saved.`);
-  const label = cause ? { cause, teacher: "person" } : item.opinions[0];
+  const label = cause ? { cause, teacher: "person" } : item.opinions.find((each) => each.counts);
   Object.assign(item, { cause: label?.cause, teacher: label?.teacher });
   say("saved", cause ? `Saved ${name} as ${spoken(cause)}.` : `Took your label off ${name}.`);
 }
@@ -182,9 +182,10 @@ function marked(text, passage) {
   return [text.slice(0, start), element("mark", {}, passage), text.slice(start + passage.length)];
 }
 
-function opinion({ teacher, cause, subtype, evidence, facts, solution, probe_cause: probeCause }) {
+function opinion({ teacher, cause, subtype, evidence, facts, solution, probe_cause: probeCause, verdict: audit }) {
   const verdict = spoken(cause) + (subtype ? ` (${spoken(subtype)})` : "");
-  const parts = [element("p", {}, element("strong", {}, verdict), ` according to ${teacher}`)];
+  const doubt = audit === "failed" ? ", which is no better than guessing" : "";
+  const parts = [element("p", {}, element("strong", {}, verdict), ` according to ${teacher}${doubt}`)];
   if (evidence) parts.push(element("p", { className: "text" }, evidence));
   if (probeCause) parts.push(element("p", { className: "quiet" }, `Probing its facts points to ${probeCause}.`));
   if (facts?.length) {

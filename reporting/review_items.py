@@ -52,11 +52,14 @@ ORDER BY page.place, sample_id
 """
 
 _OPINIONS = """
-SELECT sample_id, teacher, cause, subtype, evidence, wrong_passage, facts, solution, probe_cause
+SELECT
+    sample_id, teacher, cause, subtype, evidence, wrong_passage, facts, solution, probe_cause, verdict,
+    coalesce(verdict != 'failed' OR overruled, true) AS counts
 FROM attributions
+LEFT JOIN (SELECT teacher_key, verdict, overruled FROM audits WHERE decides) USING (teacher_key)
 LEFT JOIN (SELECT run_id, sample_id, teacher_key, probe_cause FROM verified) USING (run_id, sample_id, teacher_key)
 WHERE run_id = $run_id AND list_contains($sample_ids, sample_id) AND teacher_key != 'person'
-ORDER BY cause = 'unclear', labelled_at DESC, teacher_key
+ORDER BY NOT counts, cause = 'unclear', labelled_at DESC, teacher_key
 """
 
 

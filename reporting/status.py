@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..attribution.trust import Trust, trust_in
 from ..core.layout import Layout, PathLike
 from ..models.checkpoint import checkpoint_history
 from ..remote.spending import total_spending
@@ -28,6 +29,7 @@ class Status:
     schema_version: int
     sources: list[SourceSummary]
     runs: list[RunSummary]
+    trust: Trust  # In the labels of the latest run.
     spending: float
     open_batches: int
     curriculum: str | None
@@ -39,10 +41,12 @@ class Status:
 def status(*, workspace: PathLike | None = None) -> Status:
     layout = Layout.at(workspace)
     sources, runs, spending, open_batches = [], [], 0.0, 0
+    trust = Trust([], causes_in_doubt=False)
     evaluated: list[str] = []
     if layout.database.is_file():
         with store_to_read(layout) as store:
             sources, runs, spending = summarise_sources(store), summarise_runs(store), total_spending(store)
+            trust = trust_in(store, runs[-1].run_id if runs else None)
             open_batches = len(store.rows("SELECT tag FROM batches WHERE outcome IS NULL"))
             evaluated = [
                 Path(row["model"]).name for row in store.rows("FROM runs SEMI JOIN evaluations USING (run_id)")
@@ -61,6 +65,7 @@ def status(*, workspace: PathLike | None = None) -> Status:
         schema_version=SCHEMA_VERSION,
         sources=sources,
         runs=runs,
+        trust=trust,
         spending=spending,
         open_batches=open_batches,
         curriculum=None if curriculum is None else str(curriculum),

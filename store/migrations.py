@@ -15,7 +15,7 @@ def _sql(name: str) -> str:
 _FORGET_EMPTY_REPLIES = _sql("empty_replies.sql")
 SCHEMA, OLDEST_VERSION = _sql("schema.sql"), 2
 # Each script takes a workspace one version further, starting at OLDEST_VERSION. A released script never changes.
-MIGRATIONS = (_sql("migration_3.sql") + _FORGET_EMPTY_REPLIES,)
+MIGRATIONS = (_sql("migration_3.sql") + _FORGET_EMPTY_REPLIES, _sql("migration_4.sql"))
 SCHEMA_VERSION = OLDEST_VERSION + len(MIGRATIONS)
 _VIEWS = _sql("views.sql")
 

@@ -34,6 +34,7 @@ KEYS: dict[str, tuple[str, ...]] = {
     "ask_errors": ("run_id", "input_id"),
     "labels": ("run_id", "sample_id", "teacher_key"),
     "verifications": ("run_id", "sample_id", "teacher_key"),
+    "audit_results": ("teacher_key", "cases_from"),
     "charges": ("charge_id",),
     "batches": ("tag",),
     "evaluations": ("evaluation_id",),

@@ -83,12 +83,24 @@ WHERE l.cause IS NOT NULL AND f.result = 'failed';
 CREATE OR REPLACE VIEW stale_labels AS
 SELECT sample_id, teacher, cause, run_id
 FROM labels ANTI JOIN (SELECT run_id, sample_id FROM results WHERE result = 'failed') USING (run_id, sample_id)
-WHERE cause IS NOT NULL;
+WHERE cause IS NOT NULL AND run_id != 'audit';
+
+-- Of a teacher's audits that have a verdict, one on real cases decides over one on planted cases.
+CREATE OR REPLACE VIEW audits AS
+SELECT
+    teacher, cases_from, verdict, confusion,
+    verdict != 'undecided'
+        AND row_number() OVER (PARTITION BY teacher_key ORDER BY verdict = 'undecided', cases_from = 'planted') = 1
+        AS decides,
+    overruled, teacher_key
+FROM audit_results;
 
 -- The one label of each failure that later stages use: a person's, else the newest that is not 'unclear'.
--- A label without a solution of its own borrows another teacher's.
+-- A label without a solution of its own borrows another teacher's. A teacher that failed its audit has no say,
+-- unless the user insisted.
 CREATE OR REPLACE VIEW causes AS
-SELECT * REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution) FROM attributions
+SELECT * REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution)
+FROM attributions ANTI JOIN (FROM audits WHERE decides AND verdict = 'failed' AND NOT overruled) USING (teacher_key)
 WINDOW ranked AS (
     PARTITION BY run_id, sample_id ORDER BY teacher_key != 'person', cause = 'unclear', labelled_at DESC, teacher_key
     ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING

@@ -260,8 +260,8 @@ class _Batcher:
         # Filling each gap as it opens would cut the rows into ever smaller batches.
         if self._open and (is_untried or self._queued_tokens() > self._queue.tokens() / 2):
             return
-        pending = job.pending()
-        packer = Packer(job.teacher, job.fit, pending.rows)
+        pending = job.work.pending()
+        packer = Packer(job.teacher, job.work.fit, pending.rows)
         trial_rows = JUNK_LIMIT if is_untried and pending.total > ROWS_WITHOUT_TRIAL else None
         while not packer.is_done:
             room = self._queue.tokens(at_least=packer.next_tokens) - self._queued_tokens()
@@ -290,7 +290,7 @@ class _Batcher:
         )
         row = self._open[tag] = {
             "tag": tag,
-            "run_id": job.run_id,
+            "run_id": job.work.run_id,
             "teacher_key": job.teacher.key,
             "teacher": job.teacher.name,
             "host": self._endpoint.hosts,

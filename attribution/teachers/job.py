@@ -27,21 +27,31 @@ class AllRejected(GproError):
 
 
 @dataclass(frozen=True)
-class Job:
-    """`pending` lists what is left to label, afresh at each call. `fit` gives the student's pixels."""
+class Work:
+    """`pending` lists what is left to label, afresh at each call. `fit` gives the student's pixels.
 
-    store: Store
-    teacher: Teacher
+    `conclude` is called once it is done, and stops any later work if it raises.
+    """
+
     run_id: str
     fit: ImageFit
     pending: Callable[[], Failures]
+    is_audit: bool = False
+    conclude: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Job:
+    store: Store
+    teacher: Teacher
+    work: Work
     budget: Budget
     progress: Progress
 
     def keep(self, labels: Sequence[tuple[str, Label]], run_id: str | None = None, **paid_with: Sequence[Row]) -> None:
         """Store labels by sample id, in one step with the rows that account for them."""
-        teacher = self.teacher
-        rows = [label.row(run_id or self.run_id, sample_id, teacher.name, teacher.key) for sample_id, label in labels]
+        teacher, run_id = self.teacher, run_id or self.work.run_id
+        rows = [label.row(run_id, sample_id, teacher.name, teacher.key) for sample_id, label in labels]
         self.store.write(labels=rows, **paid_with)
         self.progress.advance(len(rows), f"{dollars_text(self.budget.settled_now)} spent" if teacher.price else "")
 

@@ -21,9 +21,9 @@ def label_locally(job: Job, engine: Engine) -> None:
     waiting: dict[Question, Failure] = {}
 
     def tasks() -> Iterator[Task]:
-        for failure in job.pending().rows:
+        for failure in job.work.pending().rows:
             message = teacher.message(failure)
-            pictures = tuple(_as_the_student_saw(picture, job.fit) for picture in message.pictures)
+            pictures = tuple(_as_the_student_saw(picture, job.work.fit) for picture in message.pictures)
             # The engine wants a gold; this one only keeps the questions distinct.
             question = Question(message.text, (failure.question.sample_id,), pictures=pictures)
             waiting[question] = failure

@@ -15,7 +15,7 @@ def label_online(job: Job, endpoint: Endpoint, concurrency: int) -> None:
     client = MeteredClient(endpoint, concurrency, job.store, job.budget, job.teacher.price)
     with filtering(job) as label_filter:
         labeller = _Labeller(job, client, label_filter)
-        work_through(client, job.pending().rows, labeller.label)
+        work_through(client, job.work.pending().rows, labeller.label)
     labeller.finish()
 
 
@@ -45,7 +45,7 @@ class _Labeller:
 
     def _request(self, failure: Failure) -> tuple[Json, int]:
         """With the most input tokens that it could take. Both read the images, so this runs off the loop."""
-        teacher, fit = self._job.teacher, self._job.fit
+        teacher, fit = self._job.teacher, self._job.work.fit
         return teacher.request(failure, fit), teacher.size(failure, fit).most if teacher.price else 0
 
     def finish(self) -> None:

@@ -12,6 +12,7 @@ from typing import get_args
 import polars as pl
 
 from ...attribution.probes import update_probe_labels
+from ...attribution.trust import Trust, trust_in
 from ...core.errors import GproError, RowError, UsageError
 from ...core.hashing import content_key
 from ...core.layout import Layout, PathLike
@@ -190,8 +191,8 @@ def _build(store: Store, run: Run, request: _Request, loader: ModelLoader | None
     functions = [grader for grader in graders_of(splits) if grader.is_function]
     if request.formats:
         notes += [f"Each export's reward.py holds a copy of the whole file of {each.name}." for each in functions]
-    manifest = _manifest(run, request, splits, sources, notes)
-    for note in manifest.notes:
+    manifest = _manifest(run, request, splits, sources, notes, trust_in(store, run.run_id))
+    for note in manifest.notes + manifest.doubts:
         log.warning(note)
     shelf = store.layout.curricula
     folder = shelf.folder / "-".join([str(manifest.rows), manifest.id, *request.formats])
@@ -206,7 +207,12 @@ def _build(store: Store, run: Run, request: _Request, loader: ModelLoader | None
 
 
 def _manifest(
-    run: Run, request: _Request, splits: dict[str, list[Entry]], sources: dict[str, SourceRecord], notes: list[str]
+    run: Run,
+    request: _Request,
+    splits: dict[str, list[Entry]],
+    sources: dict[str, SourceRecord],
+    notes: list[str],
+    trust: Trust,
 ) -> Manifest:
     def names(benchmarks: Sequence[str]) -> list[str]:
         return [Benchmark.named(text).name for text in benchmarks]
@@ -215,6 +221,10 @@ def _manifest(
     distinct = {entry.question.sample_id: entry for entry in entries}
     kinds = {kind: sum(entry.kind is kind for entry in entries) for kind in Kind}
     teachers = dict(sorted(Counter(entry.teacher for entry in entries if entry.teacher).items()))
+    keys = {entry.teacher_key for entry in entries}
+    labellers = sorted(
+        (each for each in trust.labellers if each.teacher_key in keys), key=lambda each: each.teacher_key
+    )
     rows = {split: [entry.columns() for entry in each] for split, each in splits.items()}
     return Manifest(
         id=content_key(run.identity, run.ask.model_dump(), request.order, rows)[:12],
@@ -256,6 +266,8 @@ def _manifest(
         target_origins=dict(Counter(e.targets[0].origin if e.targets else "none" for e in entries).most_common()),
         look_ups=sum(len(entry.look_ups) for entry in distinct.values()),
         graders=[grader.key for grader in graders_of(splits) if grader.key],
+        audits={each.teacher_key: each.standing for each in labellers},
+        doubts=[f"{e.teacher} {e.doubt}, so its labels cannot be taken for causes." for e in labellers if e.doubt],
     )
 
 

@@ -41,7 +41,7 @@ def test_an_audit_gives_a_confusion_matrix_and_is_never_paid_for_twice(serve, cl
 
     server = serve(misses_most_misreadings)
     arguments = ("audit-teacher", "--teacher", "judge", "--server", server.url, "--cases", 12)
-    assert "67% (39% to 86%)" in cli(*arguments).out
+    assert "right on 8 of 12 planted cases" in cli(*arguments).out
     confusion = cli(*arguments, "--json").json["confusion"]
     assert confusion == {"perception": {"perception": 2, "reasoning": 4}, "reasoning": {"reasoning": 6}}
     assert len(server.requests) == 12
@@ -61,7 +61,17 @@ def test_verify_puts_the_teachers_facts_to_the_student_and_leaves_its_labels(min
 
     server = serve(respond)
     outcome = cli(
-        "attribute", "--teacher", "judge", "--server", server.url, "--limit", 4, "--verify", "--concurrency", 1
+        "attribute",
+        "--teacher",
+        "judge",
+        "--skip-audit",
+        "--server",
+        server.url,
+        "--limit",
+        4,
+        "--verify",
+        "--concurrency",
+        1,
     )
     assert "judge and probes agree on 75% of 4 failures" in outcome.out
     assert query("SELECT cause, probe_cause FROM verified WHERE cause != probe_cause") == [("reasoning", "perception")]
@@ -70,7 +80,9 @@ def test_verify_puts_the_teachers_facts_to_the_student_and_leaves_its_labels(min
 
 def test_several_teachers_are_compared_and_a_curriculum_can_follow_one(mined, serve):
     probed = gpro_data.attribute("probe")
-    result = gpro_data.attribute("judge", servers=[serve(lambda request: completion(judgement("perception"))).url])
+    result = gpro_data.attribute(
+        "judge", skip_audit=True, servers=[serve(lambda request: completion(judgement("perception"))).url]
+    )
     (agreement,) = result.agreements
     assert (agreement.first, agreement.second, agreement.kappa) == ("judge", "probe", pytest.approx(0))
     assert agreement.confusion == {"perception": probed.causes}

@@ -180,11 +180,14 @@ def served(serve, tmp_path):
 def test_other_sampling_settings_repeat_no_greedy_answer_and_pay_for_no_label(served, serve, change):
     teacher = serve(lambda request: completion(judgement()))
     first, _ = served()
-    gpro_data.attribute("judge", servers=[teacher.url])
+    gpro_data.attribute("judge", skip_audit=True, servers=[teacher.url])
     second, temperatures = served(**change)
     assert second.run_id != first.run_id and temperatures == {change.get("temperature", 1)}
     assert second.causes == {"perception": 6}
-    assert gpro_data.attribute("judge", servers=[teacher.url]).remaining == 0 and len(teacher.requests) == 6
+    assert (
+        gpro_data.attribute("judge", skip_audit=True, servers=[teacher.url]).remaining == 0
+        and len(teacher.requests) == 6
+    )
 
 
 def test_an_answer_is_not_reused_under_a_cap_that_would_change_it(served):

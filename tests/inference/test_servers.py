@@ -71,7 +71,7 @@ def test_any_model_can_be_mined_and_its_reasoning_reaches_the_teacher(data, serv
     outcome = cli("mine", "--model", "lab/other-vlm", "--data", data, "--server", student.url, "--rollouts", 0)
     assert "can be diagnosed and exported, but not trained" in outcome.err
     teacher = serve(lambda request: completion(judgement(wrong_passage="looks like one")))
-    gpro_data.attribute("judge", servers=[teacher.url])
+    gpro_data.attribute("judge", skip_audit=True, servers=[teacher.url])
     assert query("SELECT DISTINCT wrong_passage FROM attributions") == [("looks like one",)]
     assert gpro_data.attribute("probe").remaining == 0  # At the server that it was mined through.
 

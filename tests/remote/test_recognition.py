@@ -103,7 +103,9 @@ def test_probes_are_not_put_to_another_model(data, serve, query):
 def test_a_teacher_keeps_its_labels_on_a_new_port_and_another_does_not_inherit_them(data, serve):
     mine(data, serve(says("1")))
     first, moved, other = (serve(says(judgement(cause))) for cause in ("perception", "perception", "reasoning"))
-    causes = [gpro_data.attribute("judge", servers=[server.url]).causes for server in (first, moved, other)]
+    causes = [
+        gpro_data.attribute("judge", skip_audit=True, servers=[server.url]).causes for server in (first, moved, other)
+    ]
     assert causes == [{"perception": 30}, {"perception": 30}, {"reasoning": 30}]
     assert len(moved.requests) == 8
 
@@ -118,10 +120,14 @@ def test_checking_a_paid_teacher_needs_consent_and_is_counted(data, serve, cli, 
     mine(data, serve(says("1")), limit=4)
     (tmp_path / "gpro-run" / "teachers.toml").write_text("[models.judge]\ninput = 1\noutput = 1")
     first, moved = serve(says(judgement())), serve(says(judgement()))
-    spent = gpro_data.attribute("judge", servers=[first.url], yes=True).workspace_spending
-    assert cli("attribute", "--teacher", "judge", "--server", moved.url, "--dry-run").code == 0
-    assert cli("attribute", "--teacher", "judge", "--server", moved.url).code == 1 and moved.requests == []
-    assert gpro_data.attribute("judge", servers=[moved.url], yes=True).workspace_spending == pytest.approx(2 * spent)
+    spent = gpro_data.attribute("judge", skip_audit=True, servers=[first.url], yes=True).workspace_spending
+    assert cli("attribute", "--teacher", "judge", "--skip-audit", "--server", moved.url, "--dry-run").code == 0
+    assert (
+        cli("attribute", "--teacher", "judge", "--skip-audit", "--server", moved.url).code == 1 and moved.requests == []
+    )
+    assert gpro_data.attribute(
+        "judge", skip_audit=True, servers=[moved.url], yes=True
+    ).workspace_spending == pytest.approx(2 * spent)
 
 
 def model(weights, rng, *, slip):

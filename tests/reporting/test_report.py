@@ -49,7 +49,9 @@ def test_the_whole_loops_report_stands_alone_and_shows_data_as_text(student, ser
     gpro_data.mine(student, f"<i>rows={write_jsonl(tmp_path / 'rows.jsonl', rows)}", holdout=0.3, **asking)
     gpro_data.mine(student, held_out=True, **asking)
     gpro_data.attribute("probe")
-    gpro_data.attribute("<u>teacher", servers=[serve(lambda request: completion(judgement(evidence=MARKUP))).url])
+    gpro_data.attribute(
+        "<u>teacher", skip_audit=True, servers=[serve(lambda request: completion(judgement(evidence=MARKUP))).url]
+    )
     trained = train(gpro_data.build_curriculum(24).folder)
     (result,) = gpro_data.evaluate()
     first = shutil.copytree(trained.checkpoint, trained.checkpoint.with_name("first" + "w" * 60))

@@ -16,7 +16,7 @@ from gpro_data.reporting.review import review_server
 from gpro_data.store.database import Store
 from support.chat_server import completion, judgement
 from support.datasets import digit_rows, write_jsonl
-from support.openai_server import record_of
+from support.openai_server import PLANTED, record_of
 
 RESPONSE = "I see <img src=x onerror=\"document.title='taken'\"> nine dots. The answer is 9."
 PERSONS = "SELECT cause FROM causes JOIN samples USING (sample_id) WHERE teacher = 'person' ORDER BY place, sample_id"
@@ -25,7 +25,8 @@ PERSONS = "SELECT cause FROM causes JOIN samples USING (sample_id) WHERE teacher
 @pytest.fixture
 def teacher(serve):
     def respond(request):
-        cause = "perception" if record_of(request)["gold_answer"] in "12" else "reasoning"
+        record = record_of(request)
+        cause = PLANTED.get(record["student_response"], "perception" if record["gold_answer"] in "12" else "reasoning")
         return completion(judgement(cause, wrong_passage="nine dots", evidence="<b>Fewer</b> are there."))
 
     return serve(respond)
@@ -33,7 +34,7 @@ def teacher(serve):
 
 @pytest.fixture
 def teach(teacher):
-    return lambda name: gpro_data.attribute(name, servers=[teacher.url])
+    return lambda name: gpro_data.attribute(name, skip_audit=True, servers=[teacher.url])
 
 
 @pytest.fixture
@@ -105,6 +106,7 @@ def test_a_persons_label_survives_new_teachers_and_reaches_a_rebuilt_curriculum(
 def test_status_attribute_and_the_report_give_one_perception_share(server, cli, teacher):
     for item in rows_of(server, cause="reasoning"):
         label(server, item, "unclear")
+    gpro_data.audit_teacher("judge", servers=[teacher.url], cases=20)
     for printed in (cli("status").out, cli("attribute", "--teacher", "judge", "--server", teacher.url).out):
         assert re.search(r"perception +4 +80%", printed) and re.search(r"unclear +3 +left out", printed)
     assert "80% perception" in gpro_data.report().read_text("utf-8")

@@ -44,10 +44,10 @@ def data(tmp_path):
 def test_served_work_stays_with_the_models_that_did_it(data, serve):
     student, teacher = serve(lambda request: completion("1")), serve(lambda request: completion(judgement()))
     gpro_data.mine("m", data, servers=[student.url], rollouts=0)
-    before = gpro_data.attribute("judge", servers=[teacher.url]).run
+    before = gpro_data.attribute("judge", skip_audit=True, servers=[teacher.url]).run
     back_to_format_2()
     assert gpro_data.mine("m", servers=[student.url], rollouts=0).run == before and len(student.requests) == 8
-    assert gpro_data.attribute("judge", servers=[teacher.url]).run == before
+    assert gpro_data.attribute("judge", skip_audit=True, servers=[teacher.url]).run == before
     assert gpro_data.sql("SELECT DISTINCT teacher_key FROM labels").size == 1
     assert gpro_data.mine("m", servers=[serve(lambda request: completion("99")).url], rollouts=0).run.solved == 0
 
@@ -56,7 +56,7 @@ def test_served_work_stays_with_the_models_that_did_it(data, serve):
 def test_stored_empty_replies_are_asked_again_and_their_labels_go_stale(data, serve, query, spooled):
     student = serve(lambda request: completion("", usage=(9, 1)) if "picture c?" in request.text else completion("99"))
     gpro_data.mine("m", data, servers=[student.url], rollouts=0)
-    gpro_data.attribute("judge", servers=[serve(lambda request: completion(judgement())).url])
+    gpro_data.attribute("judge", skip_audit=True, servers=[serve(lambda request: completion(judgement())).url])
     gpro_data.evaluate("m", data=data, servers=[student.url])
     empty = [row | {"tokens": 0} for row in Store(Layout.at(None)).rows("FROM responses WHERE response = ''")]
     back_to_format_2("UPDATE responses SET tokens = 0 WHERE response = ''" if not spooled else "SELECT 1")

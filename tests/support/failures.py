@@ -1,4 +1,4 @@
-"""A default workspace with any number of failures, made without a model."""
+"""A default workspace with any number of failures, made without a model, and labelling them by a script."""
 
 import shutil
 from contextlib import closing
@@ -20,3 +20,8 @@ def mine_failures(tmp_path, count):
         with closing(ChatServer(lambda request: completion("\\boxed{1}"))) as server:
             gpro_data.mine("m", data, servers=[server.url], rollouts=0, workspace=folder / "gpro-run")
     shutil.copytree(folder / "gpro-run", tmp_path / "gpro-run")
+
+
+def unaudited(teacher, **options):
+    """`attribute` for a scripted teacher, which could not pass an audit."""
+    return gpro_data.attribute(teacher, skip_audit=True, **options)

@@ -9,11 +9,14 @@ import zlib
 from collections import Counter
 from urllib.parse import parse_qsl, urlsplit
 
+from gpro_data.attribution.planted import planted_failures
+
 from .chat_server import Request, Response, completion, failure, judgement
 
 KEY = "sk-test-0123456789"
 MODEL = "gpt-6.1-terra"
 USAGE = (1000, 200)
+PLANTED = {case.response: str(cause) for cause, case in planted_failures(100)}
 DOLLARS_EACH = 0.002  # USAGE at MODEL's price.
 WEB_PAGE = Response(b"<!DOCTYPE html><title>Sign in</title>", headers={"Content-Type": "text/html"})
 FILTERED = Response(
@@ -120,14 +123,15 @@ class FakeOpenAI:
         if problem := contract_problem(request):
             self.violations.append(problem)
             return failure(400, problem)
-        question = record_of(request)["question"]
+        record = record_of(request)
+        question, planted = record["question"], PLANTED.get(record["student_response"])
         number = zlib.crc32(question.encode())
         if self.reply:
             reply, self.junk = self.reply, self.junk + 1
         elif self.faulty_one_in and number % self.faulty_one_in == 0:
             reply = ROW_FAULTS[number // self.faulty_one_in % len(ROW_FAULTS)]
         else:
-            reply = completion(judgement(self.cause_of(question)), model=f"{MODEL}-2026-11-03", usage=USAGE)
+            reply = completion(judgement(planted or self.cause_of(question)), model=f"{MODEL}-2026-11-03", usage=USAGE)
         if reply.status == 200:
             self.billed[question] += 1
             self.dollars += rate * DOLLARS_EACH

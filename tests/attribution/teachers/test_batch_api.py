@@ -3,12 +3,12 @@ import pytest
 import gpro_data
 from gpro_data.attribution.teachers import batch_api
 from gpro_data.store.database import Store
-from support.failures import mine_failures
+from support.failures import mine_failures, unaudited
 from support.openai_server import MODEL
 
 
 def label(**options):
-    return gpro_data.attribute(MODEL, batch=True, yes=True, **options)
+    return unaudited(MODEL, batch=True, yes=True, **options)
 
 
 @pytest.fixture
@@ -92,9 +92,9 @@ def test_rows_in_an_open_batch_are_not_sent_online_and_count_against_the_cap(
         label(limit=10)
     assert gpro_data.status().open_batches == 1
     with pytest.raises(gpro_data.GproError, match="--max-cost"):
-        gpro_data.attribute(MODEL, yes=True, max_cost=0.1)
+        unaudited(MODEL, yes=True, max_cost=0.1)
     assert fake.dollars == 0
-    gpro_data.attribute(MODEL, yes=True)
+    unaudited(MODEL, yes=True)
     assert "still open" in caplog.text
     label()
     assert_each_paid_once(fake)

@@ -8,7 +8,7 @@ import pytest
 import gpro_data
 from support.chat_server import Response, completion, failure, judgement
 from support.datasets import noise_image
-from support.failures import mine_failures
+from support.failures import mine_failures, unaudited
 from support.openai_server import DOLLARS_EACH, MODEL, USAGE, WEB_PAGE, record_of
 
 JUNK = completion("As a language model, I like turtles.", usage=USAGE)
@@ -16,7 +16,7 @@ ROWS = 110
 
 
 def attribute(cli, *options):
-    return cli("attribute", "--teacher", MODEL, "--yes", *options)
+    return cli("attribute", "--skip-audit", "--teacher", MODEL, "--yes", *options)
 
 
 @pytest.mark.parametrize("options", [("--concurrency", 4), ("--batch",)], ids=["online", "batch"])
@@ -64,7 +64,7 @@ def test_rows_that_are_hard_never_stop_a_teacher_that_works(tmp_path, serve):
 
     server = serve(respond)
     for retry in (False, False, True):
-        result = gpro_data.attribute("judge", servers=[server.url], concurrency=1, retry_problems=retry)
+        result = unaudited("judge", servers=[server.url], concurrency=1, retry_problems=retry)
         assert (result.causes, result.problems) == ({"perception": len(easy)}, {"invalid reply": 45})
     assert len(server.requests) == 60 + 45
 

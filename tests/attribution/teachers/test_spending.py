@@ -6,7 +6,7 @@ from gpro_data.core.layout import Layout
 from gpro_data.remote.chat import Usage
 from gpro_data.remote.prices import Price, read_catalogue
 from support.chat_server import completion, failure, judgement
-from support.failures import mine_failures
+from support.failures import mine_failures, unaudited
 from support.openai_server import DOLLARS_EACH, MODEL
 
 
@@ -31,18 +31,18 @@ def test_cached_tokens_cost_less_and_cache_writes_more():
 
 def test_a_dry_run_needs_no_key_and_sends_nothing(mined, cli, query):
     ((failures,),) = query("SELECT count(*) FROM failures")
-    online, batched = (gpro_data.attribute("gpt-4", dry_run=True, batch=batch).estimate for batch in (False, True))
+    online, batched = (unaudited("gpt-4", dry_run=True, batch=batch).estimate for batch in (False, True))
     assert (online.rows, online.output_tokens, online.host) == (failures, 400 * failures, "api.openai.com")
     assert (
         online.dollars == pytest.approx((online.input_tokens + 5 * online.output_tokens) / 1e6) == 2 * batched.dollars
     )
-    outcome = cli("attribute", "--teacher", "gpt-4", "--dry-run")
+    outcome = cli("attribute", "--skip-audit", "--teacher", "gpt-4", "--dry-run")
     assert outcome.code == 0 and f"{online.input_tokens:,}" in outcome.out and "$" in outcome.out
 
 
 def test_spending_matches_the_bill_and_both_model_names_are_stored(mined, openai_at, cli, query):
     fake = openai_at(faulty_one_in=3, trouble=[failure(500), failure(429)])
-    outcome = cli("attribute", "--teacher", MODEL, "--yes", "--limit", 20)
+    outcome = cli("attribute", "--skip-audit", "--teacher", MODEL, "--yes", "--limit", 20)
     assert "spent" in outcome.err and "failures remain unlabelled" in outcome.out
     assert query("SELECT dollars, of_which_unsettled FROM spending") == [(pytest.approx(fake.dollars), 0)]
     assert query("SELECT DISTINCT teacher, teacher_model FROM attributions") == [(MODEL, f"{MODEL}-2026-11-03")]
@@ -53,7 +53,7 @@ def test_the_cap_is_never_passed_and_counts_earlier_runs(mined, openai_at, query
     fake, counts = openai_at(), []
     for cap in (0.02, 0.02, 0.025):
         with pytest.raises(gpro_data.GproError, match="raise --max-cost"):
-            gpro_data.attribute(MODEL, max_cost=cap, yes=True, batch=batch, reply_tokens=300)
+            unaudited(MODEL, max_cost=cap, yes=True, batch=batch, reply_tokens=300)
         assert cap - 5 * DOLLARS_EACH < fake.dollars <= cap
         counts.append(fake.billed.total())
     assert counts[0] == counts[1] < counts[2]
@@ -63,7 +63,7 @@ def test_the_cap_is_never_passed_and_counts_earlier_runs(mined, openai_at, query
 
 def test_a_request_whose_reply_was_lost_counts_at_its_worst_case(mined, openai_at, query):
     fake = openai_at(trouble=["drop"])
-    gpro_data.attribute(MODEL, limit=1, yes=True)
+    unaudited(MODEL, limit=1, yes=True)
     ((dollars, unsettled),) = query("SELECT dollars, of_which_unsettled FROM spending")
     assert dollars > fake.dollars and dollars - unsettled == pytest.approx(DOLLARS_EACH)
 
@@ -71,7 +71,7 @@ def test_a_request_whose_reply_was_lost_counts_at_its_worst_case(mined, openai_a
 def test_a_cap_on_a_model_of_unknown_price_is_refused(mined, serve):
     server = serve(lambda request: completion(judgement()))
     with pytest.raises(gpro_data.GproError, match=r"teachers\.toml"):
-        gpro_data.attribute("judge", servers=[server.url], max_cost=1)
+        unaudited("judge", servers=[server.url], max_cost=1)
     assert server.requests == []
 
 
@@ -95,7 +95,7 @@ def test_giving_a_served_teacher_a_price_keeps_it_greedy(tmp_path, serve):
     mine_failures(tmp_path, 1)
     Layout.at(None).teachers_file.write_text("[models.judge]\ninput = 1\noutput = 1")
     server = serve(lambda request: completion(judgement()))
-    gpro_data.attribute("judge", servers=[server.url], yes=True)
+    unaudited("judge", servers=[server.url], yes=True)
     assert server.requests[-1].body.get("temperature") == 0
 
 
@@ -106,5 +106,5 @@ def test_reasoning_that_shows_only_in_the_total_counts_against_the_cap(tmp_path,
     reply.body["usage"]["total_tokens"] = 1100
     server = serve(lambda request: reply)
     with pytest.raises(gpro_data.GproError, match="raise --max-cost"):
-        gpro_data.attribute("judge", servers=[server.url], max_cost=0.35, reply_tokens=50, concurrency=1, yes=True)
+        unaudited("judge", servers=[server.url], max_cost=0.35, reply_tokens=50, concurrency=1, yes=True)
     assert (len(server.requests), gpro_data.status().spending) == (3, pytest.approx(0.3))

@@ -92,7 +92,7 @@ def test_only_the_targets_of_a_restyled_curriculum_differ(serve, tmp_path, cli, 
     student = serve(lambda request: completion("Having counted them all, I make it \\boxed{99}."))
     teacher = serve(lambda request: completion(judgement(solution="")))
     gpro_data.mine("m", write_jsonl(tmp_path / "rows.jsonl", rows), rollouts=0, servers=[student.url])
-    gpro_data.attribute("t", servers=[teacher.url])
+    gpro_data.attribute("t", skip_audit=True, servers=[teacher.url])
     built = gpro_data.build_curriculum(8)
     assert cli("build-curriculum", "--size", 8, "--targets", style, "--out", "short").code == 0
     whole, short = (read_examples(each, built.manifest.files["train"]) for each in (built.folder, tmp_path / "short"))
