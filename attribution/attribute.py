@@ -6,6 +6,8 @@ from functools import partial
 
 from ..core.errors import UsageError
 from ..core.layout import Layout, PathLike
+from ..inference.engine import student_starter
+from ..inference.keeping import keeping_engines
 from ..inference.runner import regrade
 from ..models.loader import ModelLoader
 from ..remote.spending import total_spending
@@ -15,7 +17,7 @@ from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
 from .audit import overrule_audit, with_audit
 from .failures import DEFAULT_LIMIT, PROBE, pending_failures, probeable_failures
-from .probes import label_by_probes, student_starter, verify_labels
+from .probes import label_by_probes, verify_labels
 from .teachers.job import Work
 from .teachers.labelling import Estimate, RequestOptions, label_failures
 from .teachers.recognition import recognise_teacher
@@ -41,6 +43,7 @@ class AttributeResult:
         return self.run.failed - sum(self.causes.values()) - sum(self.problems.values())
 
 
+@keeping_engines()
 def attribute(
     teacher: str,
     *,

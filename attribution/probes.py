@@ -7,15 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ..core.errors import GproError
-from ..core.layout import as_strings
 from ..core.records import Cause, Fact, Grader, Question
 from ..data.graders import grades_key, read_grader
 from ..grading import Outcome, why_uncheckable
-from ..inference.engine import EngineOptions, choose_engine
 from ..inference.runner import answer_once
-from ..inference.servers import check_student
 from ..inference.tasks import GREEDY, Attempt, Backend, Deliver, Task
-from ..models.loader import ModelLoader
 from ..prompts.templates import builtin_template, render
 from ..store.database import Store
 from ..store.runs import Purpose, Run
@@ -83,23 +79,6 @@ def _by_description(attempt: Attempt) -> Label:
     causes = {Outcome.CORRECT: Cause.PERCEPTION, Outcome.WRONG: Cause.REASONING, Outcome.NO_ANSWER: Cause.UNCLEAR}
     cause = causes[attempt.grade.outcome]
     return Label(cause, evidence=f"Given the image's content as text, it said: {attempt.reply.text}")
-
-
-def student_starter(
-    store: Store, run: Run, servers: Sequence[str], loader: ModelLoader | None
-) -> Callable[[], Backend]:
-    """Finds the mined model again. One that was served is asked where it was, or at `servers`."""
-
-    def start() -> Backend:
-        served_at = (servers or run.servers) if run.servers else ()
-        engine = choose_engine(run.model, store.layout, EngineOptions(served_at, loader=loader))
-        if engine.spec.identity != run.identity:
-            raise GproError(f"{run.location} has changed since it was mined. Mine it again before probing.")
-        if served_at:  # A probe says nothing about a failure if another model answers it.
-            check_student(store, run, engine.spec, as_strings(served_at))
-        return engine.start()
-
-    return start
 
 
 def label_by_probes(store: Store, run: Run, limit: int | None, start_student: Callable[[], Backend]) -> None:

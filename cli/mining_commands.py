@@ -8,6 +8,7 @@ from .options import (
     Column,
     Data,
     Decontaminate,
+    EngineName,
     Grader,
     Holdout,
     ImageRoot,
@@ -110,6 +111,7 @@ def mine(
         float | None, typer.Option(help="The temperature of the sampled answers. Default: 1.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="The seed of the sampled answers. Default: 0.")] = None,
+    engine: EngineName = None,
     server: Servers = None,
     concurrency: ServerConcurrency = None,
     ray: Ray = None,
@@ -135,6 +137,7 @@ def mine(
         max_pixels=max_pixels,
         temperature=temperature,
         seed=seed,
+        engine=engine,
         servers=server or (),
         concurrency=concurrency,
         ray=ray,

@@ -9,6 +9,7 @@ import typer
 from .options import (
     AsJson,
     Column,
+    EngineName,
     Grader,
     ImageRoot,
     MaxNewTokens,
@@ -64,6 +65,7 @@ def evaluate(
     prompt: StudentPrompt = None,
     max_new_tokens: MaxNewTokens = None,
     max_pixels: MaxPixels = None,
+    engine: EngineName = None,
     server: Servers = None,
     concurrency: ServerConcurrency = None,
     ray: Ray = None,
@@ -95,6 +97,7 @@ def evaluate(
         prompt=prompt,
         max_new_tokens=max_new_tokens,
         max_pixels=max_pixels,
+        engine=engine,
         servers=server or (),
         concurrency=concurrency,
         ray=ray,

@@ -98,13 +98,22 @@ MaxNewTokens = Annotated[
 MaxPixels = Annotated[
     int | None, typer.Option(help="Larger images are shrunk to this many pixels. The default depends on the model.")
 ]
+EngineName = Annotated[
+    str | None,
+    typer.Option(
+        "--engine",
+        metavar="NAME",
+        help="builtin, vllm or auto. Default: vLLM if it is installed, there is a GPU, and the model is no checkpoint.",
+    ),
+]
 ServerConcurrency = Annotated[
-    int | None, typer.Option(min=1, help="How many requests to send at once. Default: 64 per server.")
+    int | None,
+    typer.Option(min=1, help="How many requests to send at once. Default: 64 per --server, or 256 per copy in vLLM."),
 ]
 Ray = Annotated[
     str | None,
     typer.Option(
         metavar="ADDRESS",
-        help="Use every GPU of the Ray cluster at this address. Give `local` for this machine's GPUs.",
+        help="Use every GPU of the Ray cluster at this address.",
     ),
 ]

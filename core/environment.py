@@ -15,6 +15,8 @@ class Environment(BaseSettings):
     device: str | None = Field(default=None, alias="GPRO_DEVICE", pattern=r"^(cpu|cuda(:\d+)?)$")
     dtype: Literal["float32", "bfloat16"] | None = Field(default=None, alias="GPRO_DTYPE")
     bits: Literal["4", "16"] | None = Field(default=None, alias="GPRO_BITS")
+    engine: Literal["auto", "builtin", "vllm"] | None = Field(default=None, alias="GPRO_ENGINE")
+    workers: int | None = Field(default=None, alias="GPRO_WORKERS", gt=0)
     cuda_graphs: bool = Field(default=True, alias="GPRO_CUDA_GRAPHS")
     feature_cache_gb: float = Field(default=20, alias="GPRO_FEATURE_CACHE_GB", ge=0)
     # Set by torchrun, `accelerate launch` and `train` itself, for each process of a training run.

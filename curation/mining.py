@@ -12,6 +12,7 @@ from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.locks import claim
 from ..data.readers.files import READERS
 from ..inference.engine import Engine, EngineOptions, choose_engine
+from ..inference.keeping import keeping_engines
 from ..inference.runner import regrade, run_tasks, temperature_note
 from ..inference.tasks import Task
 from ..models.catalog import ModelSpec
@@ -92,6 +93,7 @@ class _RunOptions:
             temperature=self.temperature or (defaults.temperature if defaults else 1.0),
             seed=self.seed if self.seed is not None else defaults.seed if defaults else 0,
             servers=engine.servers,
+            by_vllm=engine.is_vllm,
         )
 
 
@@ -121,6 +123,7 @@ def mine(
     max_pixels: int | None = None,
     temperature: float | None = None,
     seed: int | None = None,
+    engine: str | None = None,
     servers: Sequence[str] = (),
     concurrency: int | None = None,
     ray: str | None = None,
@@ -131,17 +134,20 @@ def mine(
 
     With `held_out`, it mines the held-out rows instead, so that their failures can be labelled for the report.
     They join the model's latest run, whose settings are then the defaults, and never change which run is latest.
+
+    It uses every GPU, through vLLM where that is installed; `engine` is "builtin" or "vllm" to choose. With a
+    `loader`, the model runs in this process.
     """
     if rollouts < 0 or (limit is not None and limit < 1) or (temperature is not None and not 0 < temperature <= 2):
         raise UsageError("--limit must be at least 1, --rollouts at least 0, and --temperature above 0, up to 2.")
     layout = Layout.at(workspace)
-    engine = choose_engine(model, layout, EngineOptions(servers, concurrency, ray, loader))
+    student = choose_engine(model, layout, EngineOptions(servers, concurrency, ray, loader, engine))
     earlier = answered_runs(Store(layout), Purpose.MINE) if held_out and layout.database.exists() else []
     options = _RunOptions(prompt, max_new_tokens, max_pixels, temperature, seed)
-    run = options.run_for(engine, defaults=_latest_run_of(engine.spec, earlier))
+    run = options.run_for(student, defaults=_latest_run_of(student.spec, earlier))
     only_files = data and all(Path(text).suffix.lower() in READERS for text in as_strings(data))
     if not only_files and not (layout.database.exists() and is_known(Store(layout), run)):
-        engine.check()  # Before hours go into downloading and reading a corpus.
+        student.check()  # Before hours go into downloading and reading a corpus.
     sources = ingest(
         data,
         columns=columns,
@@ -152,7 +158,7 @@ def mine(
         workspace=layout.root,
     )
     store, selection = Store(layout), _Selection([source.source for source in sources], limit, held_out)
-    run = _ask_what_is_missing(store, engine, run, selection, rollouts)
+    run = _ask_what_is_missing(store, student.asking(run.ask), run, selection, rollouts)
     summary = _checked_summary(store, run)
     if note := temperature_note(store, run):
         log.warning("%s", note)
@@ -167,6 +173,7 @@ def _latest_run_of(spec: ModelSpec, runs: Sequence[Run]) -> Run | None:
     return next(iter(same_weights or [run for run in runs if run.location == spec.location]), None)
 
 
+@keeping_engines()
 def _ask_what_is_missing(store: Store, engine: Engine, run: Run, selection: _Selection, rollouts: int) -> Run:
     """Returns the run that holds the answers. For a served model, that depends on which weights the server has."""
     chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({_CHOSEN})", asdict(selection))[0]["n"]

@@ -15,7 +15,8 @@ from ..core.settings import AskSettings
 from ..data.curriculum_folder import read_examples, read_manifest
 from ..data.graders import checked_grader
 from ..data.seen_rows import SEEN_FILE, SeenRows
-from ..inference.engine import Engine, EngineOptions, choose_engine
+from ..inference.engine import Engine, EngineOptions, choose_engine, engine_for
+from ..inference.keeping import keeping_engines
 from ..inference.runner import replies_to, temperature_note
 from ..models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
 from ..models.loader import ModelLoader
@@ -31,6 +32,7 @@ from .scores import Evaluation, Role, read_evaluation
 HELD_OUT, VALIDATION = "Held-out rows", "Validation rows"
 
 
+@keeping_engines()
 def evaluate(
     model: PathLike | None = None,
     *,
@@ -46,6 +48,7 @@ def evaluate(
     prompt: str | None = None,
     max_new_tokens: int | None = None,
     max_pixels: int | None = None,
+    engine: str | None = None,
     servers: Sequence[str] = (),
     concurrency: int | None = None,
     ray: str | None = None,
@@ -78,39 +81,44 @@ def evaluate(
         if not (ids := [row["evaluation_id"] for row in store.rows(f"{needing} ORDER BY evaluated_at")]):
             raise GproError("No stored answers need a judge. Run `gpro-data evaluate --benchmark mmvet` first.")
     else:
-        if model is None:
-            model = LATEST_CHECKPOINT if layout.checkpoints.latest() else mined_run(Store(layout)).location
-        loader = loader or ModelLoader()  # A checkpoint and its base share their weights.
-        engine = choose_engine(model, layout, EngineOptions(servers, concurrency, ray, loader))
-        if random_routes and (engine.spec.base is None or ray):
+        options = EngineOptions(servers, concurrency, ray, loader, engine)
+        if model is None and layout.checkpoints.latest():
+            model = LATEST_CHECKPOINT
+        elif model is None:
+            mined = mined_run(Store(layout))
+            model, options = mined.location, options.following(mined)
+        other = None if against is None or os.fspath(against) == "none" else resolve_model(against, layout)
+        chosen = choose_engine(model, layout, options, beside=other)
+        if random_routes and (chosen.spec.base is None or ray):
             raise UsageError("--random-routes needs a GPR checkpoint, run without --ray.")
-        engine = replace(engine, spec=engine.spec.with_slow_paths(True if random_routes else slow_paths))
-        ask = engine.spec.asked(prompt, max_new_tokens, max_pixels)
-        baseline = _baseline(engine.spec, against, ask, layout)
+        chosen = replace(chosen, spec=chosen.spec.with_slow_paths(True if random_routes else slow_paths))
+        ask = chosen.spec.asked(prompt, max_new_tokens, max_pixels)
+        _check_comparable(chosen.spec, other, ask)
+        baseline = None
+        if other := chosen.spec.base if against is None else other:
+            baseline = engine_for(other, layout, options, beside=chosen.spec)
         eval_sets = [benchmark_eval_set(text, limit) for text in named]
         eval_sets += [
             own_eval_set(text, columns or {}, limit, layout, image_root=image_root, grader=grader)
             for text in as_strings(data)
         ]
         store = Store(layout, create=bool(eval_sets))
-        evaluator = _Evaluator(store, engine, baseline, ask, random_routes)
+        evaluator = _Evaluator(store, chosen, baseline, ask, random_routes)
         ids = [evaluator.evaluate(eval_set) for eval_set in eval_sets or [_default_eval_set(store, limit)]]
     if judge:
         judge_answers(store, ids, Judge(judge, as_strings(judge_servers), yes))
     return [result for evaluation_id in ids for result in read_evaluation(store, evaluation_id)]
 
 
-def _baseline(spec: ModelSpec, against: PathLike | None, ask: AskSettings, layout: Layout) -> ModelSpec | None:
-    if against is None or os.fspath(against) == "none":
-        return spec.base if against is None else None
-    baseline = resolve_model(against, layout)
+def _check_comparable(spec: ModelSpec, baseline: ModelSpec | None, ask: AskSettings) -> None:
+    if baseline is None:
+        return
     same_pixels = ask.image_fit.admits(baseline.ask.image_fit)
     if not same_pixels or (baseline.base is not None and baseline.ask not in (ask, spec.ask)):
         raise UsageError(
             f"{baseline.name} expects another prompt, pixel budget or token cap, so a paired difference would mislead. "
             "Evaluate it by itself."
         )
-    return baseline
 
 
 def _default_eval_set(store: Store, limit: int | None) -> EvalSet:
@@ -131,7 +139,7 @@ class _Evaluator:
 
     store: Store
     engine: Engine
-    baseline: ModelSpec | None
+    baseline: Engine | None
     ask: AskSettings
     random_routes: bool
 
@@ -145,9 +153,9 @@ class _Evaluator:
             engine = replace(self.engine, route_shares=_layer_shares(answers[Role.MODEL][1]))
             answers[Role.RANDOM_ROUTES] = self._answers(engine, eval_set)
         if self.baseline is not None:
-            answers[Role.BASE] = self._answers(replace(self.engine, spec=self.baseline, servers=()), eval_set)
+            answers[Role.BASE] = self._answers(self.baseline, eval_set)
 
-        checkpoints = [spec for spec in (self.engine.spec, self.baseline) if spec and spec.base]
+        checkpoints = [each.spec for each in (self.engine, self.baseline) if each and each.spec.base]
         trained_on = [SeenRows.of_checkpoint(Path(spec.location)) for spec in checkpoints]
         seen = [any(rows.covers(item.question, item.phashes) for rows in trained_on) for item in eval_set.items]
         notes = eval_set.notes + [
@@ -175,11 +183,13 @@ class _Evaluator:
 
     def _answers(self, engine: Engine, eval_set: EvalSet) -> tuple[Run, list[Reply | None]]:
         spec, shares = engine.spec, engine.route_shares
+        # vLLM's times and rounding are its own, so its answers must not stand in for a checkpoint's base later.
+        identity = f"{spec.identity} on vLLM" if engine.is_vllm else spec.identity
         run = Run(
             purpose=Purpose.EVALUATE,
             model=spec.name,
             location=spec.location,
-            identity=spec.identity if shares is None else content_key(spec.identity, "random routes", shares),
+            identity=identity if shares is None else content_key(identity, "random routes", shares),
             ask=self.ask,
             servers=engine.servers,
         )
@@ -187,7 +197,7 @@ class _Evaluator:
         questions = [item.question for item in sorted(eval_set.items, key=lambda item: item.group)]
         run = engine.recognised(self.store, run, questions)
         label = f"{eval_set.name}: {Path(spec.name).name}{'' if shares is None else ' with random routes'}"
-        if not (replies := replies_to(self.store, run, engine.start, questions, label)):
+        if not (replies := replies_to(self.store, run, engine.asking(self.ask).start, questions, label)):
             (error, *_) = self.store.rows("SELECT reason, detail FROM ask_errors WHERE run_id = ?", [run.run_id])
             raise GproError(f"No question of {eval_set.name} could be asked ({error['reason']}: {error['detail']}).")
         return run, [replies.get(item.question.input_id) for item in eval_set.items]

@@ -6,17 +6,15 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-from ..core.errors import GproError, RowError, first_line
+from ..core.errors import GproError, first_line
 from ..core.iterables import batched
-from ..core.records import Picture, Question
 from ..models.catalog import ModelSpec
 from ..store.runs import Run
-from .tasks import Answer, Deliver, Skip, Task
+from .tasks import Answer, Deliver, Skip, Task, with_images, without_images
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +55,7 @@ class _Worker:
     def answer(self, run: Run, tasks: Sequence[Task]) -> list[Answer | Skip]:
         results: list[Answer | Skip] = []
         self._backend.work(run, tasks, lambda delivered, _: results.extend(delivered))
-        return [replace(result, question=_without_pixels(result.question)) for result in results]
+        return without_images(results)
 
 
 @dataclass(frozen=True)
@@ -135,20 +133,7 @@ class _Pool:
         self._running[actor.load.remote()] = (actor, None)
 
     def _assign(self, actor: Any, chunk: _Chunk) -> None:
-        """Images travel with their rows, so workers need not see the data's disk."""
-        pictures: dict[Picture, Picture] = {}
-        readable = []
-        for task in chunk.tasks:
-            try:
-                for picture in task.question.pictures:
-                    if picture not in pictures:
-                        pictures[picture] = Picture(picture.digest, partial(bytes, picture.read()))
-            except RowError as error:
-                self._deliver([task.skipped(error.reason, error.detail)], 1)
-            else:
-                carried = tuple(pictures[picture] for picture in task.question.pictures)
-                readable.append(replace(task, question=replace(task.question, pictures=carried)))
-        self._running[actor.answer.remote(self._run, readable)] = (actor, replace(chunk, tasks=readable))
+        self._running[actor.answer.remote(self._run, with_images(chunk.tasks))] = (actor, chunk)
 
     def _collect(self, future: Any, actor: Any, chunk: _Chunk | None) -> None:
         try:
@@ -184,7 +169,3 @@ class _Pool:
             self._redo += [_Chunk(tasks[:half], chunk.deaths), _Chunk(tasks[half:], chunk.deaths)]
         else:
             self._deliver([task.skipped("worker died", first_line(error)) for task in tasks], len(tasks))
-
-
-def _without_pixels(question: Question) -> Question:
-    return replace(question, pictures=tuple(Picture(picture.digest, bytes) for picture in question.pictures))

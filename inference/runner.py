@@ -20,6 +20,7 @@ from ..store.reuse import reuse_greedy_answers, share_labels
 from ..store.runs import Purpose, Run, save_run
 from ..store.sources import read_sources
 from ..store.spool import Row
+from .keeping import keeping_engines
 from .tasks import GREEDY, Answer, Attempt, Backend, Skip, Task
 
 
@@ -52,6 +53,7 @@ def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], p
         backend.work(run, tasks, deliver)
 
 
+@keeping_engines()
 def replies_to(
     store: Store, run: Run, start_backend: Callable[[], Backend], questions: Sequence[Question], label: str
 ) -> dict[str, Reply]:

@@ -47,10 +47,16 @@ WHERE run_id = $run_id AND rollout = 0 ORDER BY input_id LIMIT $limit
 class ServedBackend:
     def __init__(self, spec: ModelSpec, endpoint: Endpoint, concurrency: int) -> None:
         self._spec, self._endpoint, self._concurrency = spec, endpoint, concurrency
+        self._client: StudentClient | None = None
+
+    def give_up(self) -> None:
+        """From any thread: `work` sends nothing more, and returns with its tasks unfinished."""
+        if self._client is not None:
+            self._client.stopping = True
 
     def work(self, run: Run, tasks: Iterable[Task], deliver: Deliver) -> None:
         log.info("Asking %s, %d requests at a time.", self._endpoint.hosts, self._concurrency)
-        client = StudentClient(self._spec, self._endpoint, self._concurrency)
+        self._client = client = StudentClient(self._spec, self._endpoint, self._concurrency)
         streak, grading = FailureStreak(), asyncio.Lock()
 
         @lru_cache(maxsize=16)  # Rows about one image come together.
@@ -80,7 +86,8 @@ class ServedBackend:
                 while wanted:  # A server may ignore n, and send one.
                     wanted = wanted[len(await ask(task, content, wanted)) :]
             except RowError as error:
-                deliver([Skip(task.question, error.reason, error.detail, min(wanted, default=GREEDY))], 1)
+                rollout, is_temporary = min(wanted, default=GREEDY), isinstance(error, GaveUp)
+                deliver([Skip(task.question, error.reason, error.detail, rollout, is_temporary)], 1)
                 # To reject a row again says nothing new about the server.
                 if not (task.skipped_before and isinstance(error, Rejected)):
                     streak.add(error)

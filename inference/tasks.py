@@ -1,11 +1,13 @@
 """The unit of work that every back end does: answer greedily, and if that fails, sample some more."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import NoReturn, Protocol
 
+from ..core.errors import RowError
 from ..core.hashing import derive_seed
-from ..core.records import Question, Reply
+from ..core.records import Picture, Question, Reply
 from ..data.graders import grade_response, grades_key
 from ..grading import Grade, Outcome
 from ..store.runs import Run
@@ -79,6 +81,7 @@ class Skip:
     reason: str
     detail: str
     rollout: int = GREEDY  # The attempt that could not be had.
+    is_temporary: bool = False  # The trouble was the server's, and not the row's.
 
 
 # Called with results as soon as they exist, and with how many more tasks to show as done.
@@ -91,3 +94,32 @@ class Backend(Protocol):
 
 def attempt_seed(run: Run, question: Question, rollout: int) -> int:
     return derive_seed(run.seed, question.input_id, rollout)
+
+
+def with_images(tasks: Iterable[Task]) -> list[Task]:
+    """For another process, which need not see the data's disk. An image that cannot be read here fails there."""
+
+    @cache
+    def carried(picture: Picture) -> Picture:
+        try:
+            return Picture(picture.digest, partial(bytes, picture.read()))
+        except RowError as error:
+            return Picture(picture.digest, partial(_fail, error.reason, error.detail))
+
+    return [replace(task, question=_with_pictures(task.question, carried)) for task in tasks]
+
+
+def without_images(results: Iterable[Answer | Skip]) -> list[Answer | Skip]:
+    """For the way back. Pictures are compared by digest, so each question still equals its task's."""
+    return [
+        replace(result, question=_with_pictures(result.question, lambda picture: Picture(picture.digest, bytes)))
+        for result in results
+    ]
+
+
+def _with_pictures(question: Question, change: Callable[[Picture], Picture]) -> Question:
+    return replace(question, pictures=tuple(map(change, question.pictures)))
+
+
+def _fail(reason: str, detail: str) -> NoReturn:
+    raise RowError(reason, detail)

@@ -1,6 +1,7 @@
 """Where and in what precision a model runs, and whether it fits. That is decided before anything large is loaded."""
 
 import ctypes
+import gc
 import logging
 import platform
 import re
@@ -110,6 +111,13 @@ def free_bytes(device: torch.device) -> int:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + unused)
     return int(psutil.virtual_memory().available)
+
+
+def release_gpu_memory() -> None:
+    """Before other processes need it: torch keeps the memory of the tensors that this one has dropped."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

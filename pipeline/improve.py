@@ -22,6 +22,7 @@ from ..curation.mining import mine
 from ..curation.sources.ingest import ingest
 from ..evaluation.evaluate import evaluate
 from ..evaluation.scores import Evaluation
+from ..inference.keeping import keeping_engines
 from ..models.catalog import LATEST_CHECKPOINT, resolve_model
 from ..models.checkpoint import TrainOutcome
 from ..models.loader import ModelLoader
@@ -135,13 +136,14 @@ def improve(
     run_ids = []
     for number in range(1, rounds + 1):
         log.info("Round %d of up to %d: mining and labelling.", number, rounds)
-        run_ids.append(run_id := mine(current, names, limit=plan.rows, **asking).run.run_id)
-        if teacher != PROBE or probeable_failures(store, run_id, 1).total:
-            attribute(
-                teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, skip_audit=skip_audit, **shared
-            )
+        with keeping_engines():  # Until training needs the GPUs.
+            run_ids.append(run_id := mine(current, names, limit=plan.rows, **asking).run.run_id)
+            if teacher != PROBE or probeable_failures(store, run_id, 1).total:
+                attribute(
+                    teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, skip_audit=skip_audit, **shared
+                )
+            curriculum = build_curriculum(model=run_id, **shared).folder
         log.info("Round %d of up to %d: training.", number, rounds)
-        curriculum = build_curriculum(model=run_id, **shared).folder
         results.append(result := train(model=current, curriculum=curriculum, config=plan.config, **shared))
         improved = _improved(result.outcome)
         if improved or number == 1:

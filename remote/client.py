@@ -7,6 +7,7 @@ import json
 import logging
 import random
 import re
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +100,8 @@ class ChatClient:
     def __init__(self, endpoint: Endpoint, concurrency: int) -> None:
         self._endpoint, self._retries = endpoint, RetryPolicy()
         self.concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
-        timeout = self._retries.timeout_seconds
+        timeout = endpoint.timeout_seconds or self._retries.timeout_seconds
+        _allow_open_files(concurrency)
         self._servers = [_Server(Transport(url, endpoint, timeout), host_of(url)) for url in endpoint.urls]
         self._ever_connected = False
         self._last_reply = time.monotonic()
@@ -258,6 +260,16 @@ class ChatClient:
         if (is_silent or not self._ever_connected) and all(each.failures >= 3 for each in self._servers):
             return GproError(f"No answer from {self._endpoint.hosts}. Check that it is up, then run again ({why})")
         return _TryAgain(why, counts=counts)
+
+
+def _allow_open_files(connections: int) -> None:
+    """The usual soft limit is 1,024, and each request in flight needs one."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := 2 * connections + 256):  # No limit is given as -1.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def _parsed(content: bytes) -> ChatReply:

@@ -19,6 +19,7 @@ class Endpoint:
     key: str | None = field(repr=False)
     is_openai: bool
     account: dict[str, str] = field(default_factory=dict)  # Headers that say whom OpenAI should bill.
+    timeout_seconds: float | None = None  # For one request, in place of the usual.
 
     @property
     def key_variable(self) -> str:

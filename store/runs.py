@@ -32,6 +32,8 @@ class Run(StrictModel):
     servers: tuple[str, ...] = ()
     # Tells apart the models that were served under one name.
     variant: int = 0
+    # Whether a vLLM that was started for it answered last. It sees the same weights and pixels, so the run is the same.
+    by_vllm: bool = False
 
     @property
     def run_id(self) -> str:

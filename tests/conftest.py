@@ -16,6 +16,8 @@ from support.quick_setup import share_duckdb_engine, share_ssl_context
 
 # Before torch is imported: the test processes share the cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests look inside the model, so it runs in their own process, whatever GPUs or vLLM the machine has.
+os.environ |= {"GPRO_ENGINE": "builtin", "GPRO_WORKERS": "1"}
 
 # With torch and transformers loaded, collecting at Python's usual rate takes a third of an import.
 gc.set_threshold(50_000)

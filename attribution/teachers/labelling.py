@@ -10,7 +10,8 @@ from statistics import fmean
 from ...core.console import Progress, require_consent
 from ...core.errors import RowError, UsageError
 from ...core.locks import claim
-from ...inference.engine import Engine
+from ...inference.engine import EngineOptions, engine_for
+from ...inference.keeping import keeping_engines
 from ...models.loader import ModelLoader
 from ...remote.endpoints import Endpoint, require_key
 from ...remote.prices import BATCH_DISCOUNT, dollars_text
@@ -60,6 +61,7 @@ class Estimate:
     audit_cases: int = 0
 
 
+@keeping_engines()
 def label_failures(
     store: Store, teacher: Teacher, works: Sequence[Work], options: RequestOptions, loader: ModelLoader | None
 ) -> Estimate:
@@ -83,7 +85,7 @@ def label_failures(
                 require_consent(_question(estimate, options))
 
         stack.enter_context(store.draining())
-        budget, loader = Budget(store, teacher.model, options.max_cost), loader or ModelLoader()
+        budget = Budget(store, teacher.model, options.max_cost)
         for work in works:
             if (rows := estimate.audit_cases if work.is_audit else estimate.rows) or to_collect:
                 with Progress("Auditing" if work.is_audit else "Labelling", None if to_collect else rows) as progress:
@@ -93,12 +95,12 @@ def label_failures(
     return estimate
 
 
-def _ask(job: Job, options: RequestOptions, loader: ModelLoader) -> None:
+def _ask(job: Job, options: RequestOptions, loader: ModelLoader | None) -> None:
     """Each way is imported here, as it brings a library that is slow to import."""
     if not isinstance(place := job.teacher.place, Endpoint):
         from .local import label_locally
 
-        label_locally(job, Engine(place, loader=loader))
+        label_locally(job, engine_for(place, job.store.layout, EngineOptions(loader=loader)))
     elif options.batch:
         from .batch_api import label_in_batches
 

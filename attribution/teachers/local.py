@@ -1,4 +1,4 @@
-"""A teacher run in this process."""
+"""A teacher run on this machine."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -34,6 +34,8 @@ def label_locally(job: Job, engine: Engine) -> None:
         for result in results:
             failure = waiting.pop(result.question)
             if isinstance(result, Skip):
+                if result.is_temporary:  # The row stays pending.
+                    continue
                 label = Label(problem=result.reason, evidence=result.detail)
             else:
                 label = teacher.label_from_text(result.reply.text, result.reply.truncated, failure)

@@ -22,6 +22,7 @@ from ...data.curriculum_folder import Decontamination, Manifest, Order, TargetSt
 from ...data.graders import note_function, read_grader
 from ...data.readers.published import PUBLICATIONS
 from ...evaluation.benchmarks import Benchmark
+from ...inference.keeping import keeping_engines
 from ...inference.runner import regrade
 from ...models.checkpoint import public_name
 from ...models.loader import ModelLoader
@@ -112,6 +113,7 @@ class _Request:
     out: PathLike | None
 
 
+@keeping_engines()
 def build_curriculum(
     size: int | None = None,
     *,

@@ -7,12 +7,13 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-from ...attribution.probes import checkable, student_starter
+from ...attribution.probes import checkable
 from ...core.errors import GproError
 from ...core.interrupts import Interrupted
 from ...core.records import Fact, Kind, Question, Reply
 from ...core.settings import AskSettings
 from ...data.curriculum_folder import TargetStyle
+from ...inference.engine import student_starter
 from ...inference.runner import replies_to
 from ...models.catalog import resolve_served_model
 from ...models.loader import ModelLoader

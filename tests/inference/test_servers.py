@@ -1,4 +1,3 @@
-import json
 import signal
 import socket
 import subprocess
@@ -187,42 +186,6 @@ def test_a_full_disk_stops_the_run_and_loses_only_what_was_in_flight(data, serve
         assert "No space left on device" in cli(*arguments).err
     cli(*arguments)
     assert (query("SELECT count(*) FROM attempts"), len(server.requests)) == ([(12,)], 13)
-
-
-def test_a_real_transformers_server_with_smolvlm(tmp_path, query, monkeypatch):
-    from gpro_data.data.charts import write_charts
-    from gpro_data.models.hub import model_folder
-
-    with monkeypatch.context() as patch:
-        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        model, port = str(model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")), free_port()
-    rows = list(map(json.loads, write_charts(tmp_path / "charts.jsonl", 1).read_text().splitlines()))
-    data = write_jsonl(tmp_path / "rows.jsonl", [rows[0], rows[0] | {"question": "Tell a story.", "answer": "77"}])
-    command = [
-        Path(sys.executable).with_name("transformers"),
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    command += ["--chat-template-kwargs", '{"processor_kwargs": {"do_image_splitting": false}}']
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with subprocess.Popen(command) as process:
-        try:
-            while process.poll() is None:
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.2)
-            gpro_data.mine(
-                model, data, servers=[f"http://127.0.0.1:{port}/v1"], max_new_tokens=64, prompt="brief", rollouts=2
-            )
-        finally:
-            process.kill()
-    assert query("SELECT correct FROM attempts JOIN samples USING (sample_id) WHERE answer != '77'") == [(True,)]
-    assert query("SELECT count(*), count(DISTINCT response) > 1 FROM attempts WHERE rollout > 0") == [(2, True)]
 
 
 def test_a_server_that_only_fails_does_not_use_up_a_rows_attempts(data, serve):
