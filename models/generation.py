@@ -12,6 +12,7 @@ from .backbone.prefill import Context
 from .decoding.batch import Batch
 from .decoding.requests import Completion, Request, Row, Sampling, Trace
 from .decoding.schedule import StepSchedule, schedule_for
+from .decoding.stock_batch import StockBatch
 from .devices import is_out_of_memory
 from .gpr.decode_step import image_bytes_per_token
 from .policy import Policy
@@ -61,7 +62,7 @@ class Decoder:
         self.limit = RowLimit(rows)
         self._waiting: deque[Row] = deque()
         self._live: list[Row] = []  # Oldest first.
-        self._batch: Batch | None = None
+        self._batch: Batch | StockBatch | None = None
         # Slots decoded, and those of them that gave a token, while other rows were waiting.
         self.contested_slots = self.live_slots = 0
 
@@ -91,7 +92,7 @@ class Decoder:
             return []
         decoded = sum(row.decoded for row in self._live)
         try:
-            self._batch = self._batch or Batch(self._policy, self.limit.most, self._schedule)
+            self._batch = self._batch or self._new_batch()
             self._batch.run(self._live)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -104,6 +105,11 @@ class Decoder:
         self._live = [row for row in self._live if not row.finished]
         self.limit.grow(len(finished))
         return finished
+
+    def _new_batch(self) -> Batch | StockBatch:
+        if self._policy.backbone.is_stock:
+            return StockBatch(self._policy.backbone, self.limit.most)
+        return Batch(self._policy, self.limit.most, self._schedule)
 
     def _admit(self) -> None:
         self._send_back(self._fitting(self._live, self._schedule.check_every))

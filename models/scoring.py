@@ -16,6 +16,7 @@ from .backbone.prefill import Context, embed_prompts
 from .backbone.tokenizer import PromptTokens
 from .gpr.modules import GPRModules, RouteChoice, Router
 from .policy import token_log_probs, uncertainty_of
+from .stock_scoring import own_logits
 
 # Logits for a whole batch would not fit: 8,192 tokens of Qwen's vocabulary are 5 GB a copy.
 LOGITS_AT_ONCE = 80_000_000
@@ -105,6 +106,10 @@ class Scorer:
         self, contexts: Sequence[Context], responses: Sequence[Sequence[int]], choice: RouteChoice | None
     ) -> tuple[Tensor, Router | None]:
         backbone, device = self.backbone, self.backbone.device
+        recompute = self.recompute and torch.is_grad_enabled()
+        if backbone.is_stock:
+            rows = zip(contexts, responses, strict=True)
+            return torch.cat([own_logits(backbone, context.prompt, each, recompute) for context, each in rows]), None
         inputs: list[int] = []
         places: list[int] = []
         for context, response in zip(contexts, responses, strict=True):
@@ -116,7 +121,6 @@ class Scorer:
         router = None if self.gpr is None or choice is None else Router(self.gpr, contexts, packing, choice)
         distinct, numbers = distinct_by(contexts, id)
         prompt_of_row = torch.tensor(numbers, device=device)
-        recompute = self.recompute and torch.is_grad_enabled()
         if all(
             context.segments for context in distinct
         ):  # Each prompt's keys and values are constants, so only responses are run.

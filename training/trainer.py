@@ -27,6 +27,7 @@ from ..models.devices import is_out_of_memory
 from ..models.gpr.modules import GPRModules
 from ..models.policy import Policy
 from ..models.scoring import Scorer
+from ..models.stock_scoring import check_trainable
 from ..models.weights import save_weights
 from ..prompts.templates import student_message
 from .config import TrainConfig, with_defaults_for
@@ -107,6 +108,10 @@ class Trainer:
         self.reader = start.reader.fork(self.acting, cache_bytes=cache_bytes, batched=not cache_bytes)
         self.reader.encoded_pixels = 0  # Likewise, images are encoded one at a time.
         self.train_base(True)
+        if self.acting.is_stock:
+            readable = (context for each in examples for context in self.read([each.question]).values())
+            if first := next(readable, None):
+                check_trainable(self.acting, first.prompt)
 
     def train_base(self, wanted: bool) -> None:
         """Whether the adapters or layers get gradients. While they do not, prompts need no backward pass."""

@@ -25,7 +25,6 @@ class StockPrompt(PromptTokens):
     """It has no `images`: they are in the conversation."""
 
     conversation: Conversation
-    image_count: int
 
 
 class StockTokenizer(ChatTokenizer):
@@ -41,7 +40,7 @@ class StockTokenizer(ChatTokenizer):
         placeholder = getattr(self._backbone.family.model.config, "image_token_id", None)
         if message.all_pictures and placeholder is not None and placeholder not in ids:
             raise RowError(REFUSED, "its chat template leaves out the images")
-        return StockPrompt(ids, torch.arange(len(ids)).expand(3, -1), [], conversation, len(message.all_pictures))
+        return StockPrompt(ids, torch.arange(len(ids)).expand(3, -1), [], conversation)
 
     def _part(self, part: str | Picture, features: Mapping[str, ImageFeatures]) -> dict[str, Any]:
         if isinstance(part, Picture):
@@ -61,10 +60,18 @@ class StockTokenizer(ChatTokenizer):
         return both[len(line) :] if both[: len(line)] == line else super()._plain(text)
 
 
+def _conversation(prompt: PromptTokens) -> Conversation:
+    assert isinstance(prompt, StockPrompt)
+    return prompt.conversation
+
+
+def image_count(prompt: PromptTokens) -> int:
+    return sum(part["type"] == "image" for turn in _conversation(prompt) for part in turn["content"])
+
+
 def model_inputs(backbone: Backbone, prompts: Sequence[PromptTokens]) -> BatchFeature:
     """Padded on the left. Some processors need the prompts to have equally many images."""
-    conversations = [prompt.conversation for prompt in prompts if isinstance(prompt, StockPrompt)]
-    return _processed(backbone, conversations).to(backbone.device, backbone.dtype)
+    return _processed(backbone, [_conversation(prompt) for prompt in prompts]).to(backbone.device, backbone.dtype)
 
 
 def _processed(backbone: Backbone, conversations: list[Conversation]) -> BatchFeature:
@@ -77,4 +84,5 @@ def _processed(backbone: Backbone, conversations: list[Conversation]) -> BatchFe
         processor_kwargs={"padding": True},
         **template_options(backbone.processor),
     )
+    inputs.pop("labels", None)  # Or the model would compute a loss.
     return inputs

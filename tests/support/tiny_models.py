@@ -328,11 +328,11 @@ def tiny_paligemma():
     return model, processor
 
 
-def save_guessing_student(folder):
-    """A tiny Qwen2.5-VL taught to answer anything with one of DIGITS, so that it is right now and then."""
-    model, processor = tiny_qwen(spread=0.02)
+def save_guessing_student(folder, make=lambda: tiny_qwen(spread=0.02), steps=60):
+    """A tiny model taught to answer anything with one of DIGITS, so that it is right now and then."""
+    model, processor = make()
     optimizer, rng = torch.optim.AdamW(model.parameters(), 3e-3), random.Random(0)
-    for _ in range(60):
+    for _ in range(steps):
         images, texts = [], []
         for _ in range(8):
             images.append(Image.new("RGB", (56, 56), tuple(rng.choices(range(256), k=3))))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ..chat_template import TEXT_SLOT, render_chat
@@ -15,8 +15,6 @@ from ..layers import DecoderStack
 from ..linears import decoder_linears, plain_linears
 from .family import Family, ImageFeatures
 
-# For models that were not tuned to chat, such as PaliGemma. Their processors put in the image tokens.
-PLAIN_TEMPLATE = "{% for turn in messages %}{% for part in turn.content %}{{ part.text }}{% endfor %}{% endfor %}"
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
@@ -28,18 +26,27 @@ class WholeModel(DecoderStack):
         self.model = model
 
 
+def _plain_template(processor: Any) -> str:
+    """For models with no chat template, such as PaliGemma. BLIP's processors put in the image token themselves."""
+    image = "" if hasattr(processor, "num_query_tokens") else str(getattr(processor, "image_token", ""))
+    part = f"{{{{ {image!r} if part.type == 'image' else part.text }}}}"
+    return f"{{% for turn in messages %}}{{% for part in turn.content %}}{part}{{% endfor %}}{{% endfor %}}"
+
+
 class Stock(Family):
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)
         tokenizer, own = processor.tokenizer, model.generation_config
-        processor.chat_template = processor.chat_template or tokenizer.chat_template or PLAIN_TEMPLATE
+        processor.chat_template = processor.chat_template or tokenizer.chat_template or _plain_template(processor)
         tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
         # Without the model's own sampling settings and penalties.
         model.generation_config = GenerationConfig(
             eos_token_id=own.eos_token_id,
             pad_token_id=tokenizer.pad_token_id,
             bos_token_id=own.bos_token_id,
-            decoder_start_token_id=own.decoder_start_token_id,
+            decoder_start_token_id=own.bos_token_id
+            if own.decoder_start_token_id is None
+            else own.decoder_start_token_id,
         )
         ids = (getattr(model.config, name, None) for name in _PLACEHOLDERS)
         self.vision_tokens = tuple(tokenizer.convert_ids_to_tokens([each for each in ids if each is not None]))
@@ -60,6 +67,10 @@ class Stock(Family):
     def encode(self, encoder: Any, images: Sequence[Image.Image]) -> list[ImageFeatures]:
         """The model encodes its images again in every pass, so their features here are only their pixels."""
         return [ImageFeatures(torch.tensor(np.array(each)).flatten(0, 1), each.height, each.width) for each in images]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Its own forward pass has made them already."""
+        return hidden.to(torch.float32, copy=True)
 
     def decoder_stack(self) -> DecoderStack:
         return WholeModel(self.model)
