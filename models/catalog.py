@@ -102,7 +102,7 @@ class ModelSpec:
             self, identity=self.weights_identity + FOUR_BIT * on, base=self.base and self.base.in_four_bits(on)
         )
 
-    def fitted_to_gpu(self, *, training: bool = False) -> "ModelSpec":
+    def fitted_to_gpu(self, *, for_lora: bool = False) -> "ModelSpec":
         """In 4 bits if GPRO_BITS says so, or if a GPU is too small for it otherwise and bitsandbytes is installed."""
         if self.base and read_checkpoint_description(Path(self.location)).tune == "full":
             return self
@@ -112,7 +112,7 @@ class ModelSpec:
             return self
         from .devices import outgrows_gpu  # Only now does the answer need torch.
 
-        return self.in_four_bits(outgrows_gpu(self.parameters, training=training))
+        return self.in_four_bits(outgrows_gpu(self.parameters, for_lora=for_lora))
 
     def with_slow_paths(self, on: bool | None) -> "ModelSpec":
         """None leaves them as they are."""

@@ -29,8 +29,8 @@ T = TypeVar("T")
 # Past this, a CPU takes minutes per row.
 MAX_CPU_PARAMETERS = 2.5e9
 WORKING_ROOM = 1.15
-# What training needs besides: its weights and their optimiser state, logits, and one long row's activations.
-_TRAINING_BYTES = 5e9
+# What training/sizing.py comes to for LoRA, as a multiple of the weights and a constant. This needs no loaded model.
+_LORA_ROOM, _LORA_BYTES = 1.3, 4e9
 _OFFERED_SHARE = 0.97  # Of a GPU's memory. The rest is the driver's.
 _TRIM_EVERY_SECONDS = 60
 FOUR_BIT_ADVICE = ' 4-bit weights take about a third of the memory: pip install ".[4bit]", and set GPRO_BITS=4.'
@@ -163,11 +163,12 @@ class Placement:
         )
 
 
-def outgrows_gpu(parameters: float, *, training: bool) -> bool:
+def outgrows_gpu(parameters: float, *, for_lora: bool) -> bool:
     """By the GPU's size and not by what is free just now, so that every stage and every rerun agree."""
     if (device := pick_device()).type == "cpu":
         return False
-    needed = WORKING_ROOM * parameters * pick_dtype(device).itemsize + _TRAINING_BYTES * training
+    weights = parameters * pick_dtype(device).itemsize
+    needed = _LORA_ROOM * weights + _LORA_BYTES if for_lora else WORKING_ROOM * weights
     return bool(needed > _OFFERED_SHARE * torch.cuda.get_device_properties(device).total_memory)
 
 

@@ -77,7 +77,7 @@ def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loade
 
     trial, make_question = store.rows(_TRIAL, [run.run_id, TRIAL_ROWS]), QuestionMaker(store)
     examples = [Example(make_question(row), Kind.UNLABELLED, (row["solution"] or row["response"],)) for row in trial]
-    policy = loader.load(resolve_model(run.location, store.layout).fitted_to_gpu(training=True))
+    policy = loader.load(resolve_model(run.location, store.layout).fitted_to_gpu(for_lora=config.base_tune == "lora"))
     pictures, image = list({picture for example in examples for picture in example.question.pictures}), 0.0
     for picture in pictures[:1] * 2:  # The first call is slow.
         started = time.perf_counter()

@@ -100,6 +100,8 @@ def suited_to(spec: ModelSpec, config: TrainConfig) -> TrainConfig:
         return config
     if config.base_tune != "lora":
         raise UsageError(f"--tune {config.tune} needs a {FAMILY_NAMES} model. Use --tune lora for {spec.name}.")
+    if config.ppo.advantages == "gae":
+        raise UsageError(f'A value head needs a {FAMILY_NAMES} model. Set ppo.advantages = "group" for {spec.name}.')
     return config.changed(without=(*config.without, *config.paths))
 
 
@@ -111,7 +113,7 @@ def _in_its_precision(plan: TrainPlan) -> TrainPlan:
         packed = replace(plan, model=replace(plan.model, identity=plan.model.weights_identity + FOUR_BIT))
         if packed.warm_start_folder.exists() or packed.checkpoint.exists():
             return replace(plan, model=plan.model.in_four_bits(True))
-    return replace(plan, model=plan.model.fitted_to_gpu(training=True))
+    return replace(plan, model=plan.model.fitted_to_gpu(for_lora=plan.config.base_tune == "lora"))
 
 
 def _hidden_size(model: ModelSpec) -> int:

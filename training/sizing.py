@@ -103,11 +103,10 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
     room = _USABLE_SHARE * footprint.device_total - footprint.resident
     if room < least and config.runtime.micro_batch_tokens is None:
         advice = "Use a smaller model" if config.tune == "gpr" else "Use --tune gpr, more GPUs or a smaller model"
+        packing = "" if config.tune == "full" or footprint.four_bit else FOUR_BIT_ADVICE
         raise GproError(
             f"Training needs about {size_text((footprint.resident + least) / _USABLE_SHARE)} on each device, which has "
-            f"{size_text(footprint.device_total)}. {advice}, or mine with a lower --max-new-tokens."
-            + FOUR_BIT_ADVICE
-            * (config.tune != "full" and not footprint.four_bit)
+            f"{size_text(footprint.device_total)}. {advice}, or mine with a lower --max-new-tokens.{packing}"
         )
     most_tokens, most_sequences, most_cached = _LARGEST[footprint.device_type]
     # A decoder in training changes at every update, so its keys and values are never worth keeping.

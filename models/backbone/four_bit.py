@@ -49,7 +49,7 @@ def _left_out(module: nn.Module, packed: set[nn.Linear], prefix: str) -> list[st
     return names
 
 
-def keep_trainable(model: nn.Module) -> None:
+def keep_layout(model: nn.Module) -> None:
     """On a CPU, bitsandbytes would repack a layer at its first pass without gradients, in a form that has none."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -17,7 +17,7 @@ from ..catalog import ModelSpec, family_of
 from ..devices import is_out_of_memory, place_model, reuse_freed_memory
 from ..hub import model_folder
 from .families import FAMILIES, ImageFeatures, Stock
-from .four_bit import keep_trainable, quantization_settings, weight_bytes
+from .four_bit import keep_layout, quantization_settings, weight_bytes
 from .layers import Attention, DecoderStack, ForwardContext, SlowPaths
 from .linears import decoder_linears
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Backbone:
-    """A stock one has no family of its own. It cannot run `embed`, `run_layers` or `logits`, nor have GPR modules."""
+    """A stock one has no family of its own. It cannot run `embed` or `run_layers`, nor have GPR modules."""
 
     def __init__(self, model: Any, processor: Any) -> None:
         model.eval().requires_grad_(False)
@@ -77,11 +77,7 @@ class Backbone:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 next-token logits from final hidden states. Sampling and scoring share this."""
-        return self.ban(self.family.logits(hidden))
-
-    def ban(self, logits: Tensor) -> Tensor:
-        """In place. They stay finite, so that p * log(p) stays a number."""
-        return logits.index_fill_(-1, self._banned, -1e9)
+        return self.family.logits(hidden).index_fill_(-1, self._banned, -1e9)  # Finite, so p * log(p) stays a number.
 
     def run_layers(
         self,
@@ -130,7 +126,7 @@ def load_backbone(spec: ModelSpec) -> Backbone:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers fills these in at random, and only warns.
         raise GproError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Copy the model again.")
-    keep_trainable(model)
+    keep_layout(model)
     if device.type == "cpu":
         reuse_freed_memory()
     else:  # cuDNN's attention builds a plan for each new shape, and here nearly every pass has one.

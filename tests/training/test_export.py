@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import tarfile
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -23,26 +24,54 @@ from gpro_data.models.weights import save_weights
 from gpro_data.training.export import build, check, files
 from gpro_data.training.export.build import export
 from support.datasets import picture
-from support.tiny_models import tiny_qwen, tiny_qwen3, tiny_smolvlm
+from support.tiny_models import (
+    tiny_gemma4,
+    tiny_llava,
+    tiny_paligemma,
+    tiny_qwen,
+    tiny_qwen3,
+    tiny_qwen35,
+    tiny_smolvlm,
+)
 from support.training import colour_questions, train, write_rows
 
 pytestmark = pytest.mark.usefixtures("float32")
 
 
+MODELS = {
+    "smolvlm": tiny_smolvlm,
+    "qwen2.5": tiny_qwen,
+    "qwen3": tiny_qwen3,
+    "qwen3.5": tiny_qwen35,
+    "gemma-4-e2b": tiny_gemma4,
+    "gemma-4-12b": partial(tiny_gemma4, "12b"),
+    "llava": tiny_llava,
+    "paligemma": tiny_paligemma,
+}
+
+
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     """As they are published: in bfloat16, in several files, and with settings that sample."""
-    folders = {}
-    for name, make in {"smolvlm": tiny_smolvlm, "qwen2.5": tiny_qwen, "qwen3": tiny_qwen3}.items():
-        folders[name] = folder = tmp_path_factory.mktemp("base")
-        model, processor = make()
+
+    @cache
+    def saved(name):
+        folder = tmp_path_factory.mktemp("base")
+        model, processor = MODELS[name]()
         model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
         model.bfloat16().save_pretrained(folder, max_shard_size="200KB")
         processor.save_pretrained(folder)
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"_name_or_path": str(folder)}))
         (folder / "README.md").write_text("---\nlicense: other\nlicense_name: research-only\n---\n")
-    return folders
+        return folder
+
+    return saved
+
+
+def small_budget(spec):
+    fit = spec.ask.image_fit
+    return None if fit.square else 200_000 if fit.fill else 20_000
 
 
 def write_checkpoint(base, tune="lora", vision=False, spread=0.05, outcome=None):
@@ -55,13 +84,14 @@ def write_checkpoint(base, tune="lora", vision=False, spread=0.05, outcome=None)
     save_weights(folder / DECODER_FILE, {name: w + spread * torch.randn_like(w) for name, w in weights.items()})
     description = CheckpointDescription(
         base_model=str(base),
-        base_identity=spec.identity,
+        base_identity=spec.weights_identity,
         shape=None,
         tune=tune,
         lora_rank=4 if tune == "lora" else None,
         lora_vision=vision,
+        four_bit=spec.four_bit,
         sample_routes=False,
-        ask=spec.asked("think", 6, None if spec.ask.image_fit.square else 20_000),
+        ask=spec.asked("think", 6, small_budget(spec)),
         curriculum_id="gone",
         train_config={},
         outcome=outcome or TrainOutcome(),
@@ -80,12 +110,18 @@ def run_card(folder, base, monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2.5", "qwen3"])
-@pytest.mark.parametrize(("tune", "format"), [("lora", "merged"), ("lora", "peft"), ("full", "merged")])
+@pytest.mark.parametrize(
+    ("family", "tune", "format"),
+    [
+        *((family, "lora", "merged") for family in MODELS),
+        *((family, "lora", "peft") for family in ("smolvlm", "qwen2.5", "gemma-4-e2b", "llava")),
+        *((family, "full", "merged") for family in ("smolvlm", "qwen3.5")),
+    ],
+)
 def test_the_cards_code_answers_as_the_checkpoint_does(bases, family, tune, format, monkeypatch, tmp_path):
-    checkpoint = write_checkpoint(bases[family], tune, vision=tune == "lora")
+    checkpoint = write_checkpoint(bases(family), tune, vision=tune == "lora")
     result = export(checkpoint, format=format, out="out")
-    card = run_card(result.folder, bases[family], monkeypatch)
+    card = run_card(result.folder, bases(family), monkeypatch)
     assert [row["answer"] for row in card["check"]["rows"]] == [each.answer for each in result.checked]
     assert any(each.same for each in result.checked)
     assert "licence is research-only" in (result.folder / "README.md").read_text()
@@ -93,19 +129,32 @@ def test_the_cards_code_answers_as_the_checkpoint_does(bases, family, tune, form
         assert str(tmp_path.parent).encode() not in file.read_bytes(), file
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2.5", "qwen3"])
+@pytest.mark.parametrize(("family", "format"), [("qwen2.5", "merged"), ("qwen2.5", "peft"), ("llava", "merged")])
+def test_an_export_keeps_the_rounding_of_a_4_bit_base(bases, family, format, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("GPRO_BITS", "4")
+        checkpoint = write_checkpoint(bases(family))
+    result = export(checkpoint, format=format)
+    assert any(each.same for each in result.checked)
+    model = run_card(result.folder, bases(family), monkeypatch)["model"]
+    assert getattr(model, "is_loaded_in_4bit", False) == (format == "peft")
+    if format == "merged":
+        monkeypatch.setattr(build, "as_in_four_bits", lambda weight: weight)
+        with pytest.raises(GproError, match="is not the checkpoint's"):
+            export(checkpoint, out="unrounded")
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2.5", "qwen3", "gemma-4-e2b"])
 def test_the_processor_gives_the_pixels_of_training_for_any_shape(bases, family, tmp_path):
-    fit = (
-        resolve_model(bases[family], Layout.at(None))
-        .asked(max_pixels=None if family == "smolvlm" else 40_000)
-        .image_fit
-    )
-    files.write_processor(bases[family], fit, tmp_path)
-    exported, stock = (hf.AutoProcessor.from_pretrained(each).image_processor for each in (tmp_path, bases[family]))
+    spec = resolve_model(bases(family), Layout.at(None))
+    fit = spec.asked(max_pixels=small_budget(spec) and 2 * small_budget(spec)).image_fit
+    files.write_processor(bases(family), fit, tmp_path)
+    exported, stock = (hf.AutoProcessor.from_pretrained(each).image_processor for each in (tmp_path, bases(family)))
     rng = np.random.default_rng(0)
     for shape in [(64, 64), (9, 14), (31, 900), (700, 45), *rng.integers(20, 600, (12, 2))]:
         image = Image.fromarray(rng.integers(64, 192, (*shape, 3), dtype=np.uint8))
         as_it_is = {"do_resize": False} | ({"do_image_splitting": False} if fit.square else {})
+        as_it_is |= {"max_soft_tokens": 140} if fit.fill else {}
         trained_on = stock([prepare_image(picture(image), fit)], return_tensors="pt", **as_it_is)["pixel_values"]
         two_levels = 2.01 / 255 / min(stock.image_std)  # Pillow and torchvision round differently.
         found = exported([image], return_tensors="pt")["pixel_values"]
@@ -115,13 +164,13 @@ def test_the_processor_gives_the_pixels_of_training_for_any_shape(bases, family,
 @pytest.mark.parametrize("format", ["merged", "peft"])
 def test_bfloat16_rounding_passes_the_check(bases, format, monkeypatch):
     monkeypatch.setenv("GPRO_DTYPE", "bfloat16")
-    result = export(write_checkpoint(bases["qwen2.5"]), format=format)
-    assert run_card(result.folder, bases["qwen2.5"], monkeypatch)["model"].dtype == torch.bfloat16
+    result = export(write_checkpoint(bases("qwen2.5")), format=format)
+    assert run_card(result.folder, bases("qwen2.5"), monkeypatch)["model"].dtype == torch.bfloat16
 
 
 def test_a_wrong_merge_fails_although_it_is_too_small_to_change_an_answer(bases, monkeypatch):
     monkeypatch.setenv("GPRO_DTYPE", "bfloat16")
-    checkpoint = write_checkpoint(bases["smolvlm"], spread=0.002)
+    checkpoint = write_checkpoint(bases("smolvlm"), spread=0.002)
     monkeypatch.setattr(files, "merged_weight", lambda weight, down, up: weight + up @ down)
     with pytest.raises(GproError, match=r"weight .* is not the checkpoint's"):
         export(checkpoint, out="shared/out")
@@ -139,13 +188,13 @@ def test_wrong_settings_fail_the_check(bases, monkeypatch, module, part, spoil, 
     right = getattr(module, part)
     monkeypatch.setattr(module, part, lambda *arguments: spoil(right(*arguments)))
     with pytest.raises(GproError, match=message):
-        export(write_checkpoint(bases["smolvlm"]), out="out")
+        export(write_checkpoint(bases("smolvlm")), out="out")
     assert not Path("out").exists()
 
 
 def test_a_trained_checkpoint_is_checked_on_validation_rows_that_stay_private(bases, cli, monkeypatch):
     monkeypatch.setattr(check, "VALIDATION_ROWS", 2)
-    rows = write_rows(Path("gpro-run/curricula/rows"), bases["qwen2.5"], colour_questions(4, 0), colour_questions(3, 1))
+    rows = write_rows(Path("gpro-run/curricula/rows"), bases("qwen2.5"), colour_questions(4, 0), colour_questions(3, 1))
     trained = train(rows, tune="lora", warm_start={"epochs": 1}, ppo={"steps": 0})
     result = cli("export", "--json").json
     assert [each["generated"] for each in result["checked"]] == [False, False, True, True]
@@ -184,13 +233,13 @@ def test_released_checkpoints_are_exported_or_refused(tmp_path):
 
 
 def test_nothing_is_overwritten_and_bad_requests_are_explained(bases, cli):
-    checkpoint = write_checkpoint(bases["smolvlm"], "full")
+    checkpoint = write_checkpoint(bases("smolvlm"), "full")
     kept = shutil.copytree(checkpoint, Path("mine"))
     for arguments, message in [
         (["--out", kept], "nothing is overwritten"),
         (["--out", kept / "gpro.json"], "nothing is overwritten"),
         (["--format", "peft"], "has no adapter"),
-        (["--model", bases["smolvlm"]], "is not a checkpoint"),
+        (["--model", bases("smolvlm")], "is not a checkpoint"),
     ]:
         outcome = cli("export", "--model", checkpoint, *arguments)
         assert outcome.code == 2 and message in outcome.err

@@ -1,9 +1,11 @@
 """Settings for the real Qwen2.5-VL sizes, worked out from models on the meta device."""
 
+import copy
 import math
 import weakref
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,13 +15,15 @@ from torch.utils._pytree import tree_leaves
 from gpro_data import GproError, TrainConfig
 from gpro_data.core.layout import Layout
 from gpro_data.core.records import Message, Picture, Question
+from gpro_data.models import devices
 from gpro_data.models.backbone.families import ImageFeatures
+from gpro_data.models.backbone.four_bit import weight_bytes
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.prefill import Context, PromptReader
 from gpro_data.models.catalog import resolve_model
 from gpro_data.models.checkpoint import GPRShape
 from gpro_data.models.gpr.modules import GPRModules, RouteChoice
-from gpro_data.models.policy import Policy
+from gpro_data.models.policy import MAX_CACHE_BYTES, Policy
 from gpro_data.training import sizing
 from gpro_data.training.config import RECIPES, read_config, with_defaults_for
 from gpro_data.training.distributed import ProcessGroup
@@ -144,6 +148,41 @@ def test_7b_allocates_no_more_than_the_estimate_for_a_micro_batch_with_several_i
     assert needs.resident + estimate < 0.95 * needs.device_total and context.length <= longest_row(
         trainer.config, needs
     )
+
+
+@pytest.mark.parametrize(
+    ("size", "gibibytes", "dtype", "mining", "training"),
+    [
+        ("7b", 15.7, torch.bfloat16, True, True),
+        ("7b", 23.5, torch.bfloat16, False, True),
+        ("7b", 31.4, torch.bfloat16, False, False),
+        ("3b", 11.7, torch.bfloat16, False, True),
+        ("3b", 15.7, torch.bfloat16, False, False),
+        ("3b", 14.7, torch.float32, True, True),
+    ],
+)
+def test_4_bits_are_chosen_where_the_gpu_is_too_small_and_lora_then_fits(
+    size, gibibytes, dtype, mining, training, monkeypatch
+):
+    monkeypatch.setattr(devices, "pick_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(devices, "pick_dtype", lambda device: dtype)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gibibytes * 2**30))
+    spec = resolve_model(f"qwen2.5-vl-{size}", Layout.at(None))
+    assert (spec.four_bit, spec.fitted_to_gpu(for_lora=True).four_bit) == (mining, training)
+
+    backbone, gpr = copy.copy(model(size)[0]), model(size)[1]
+    backbone.dtype, backbone.cache_shape = dtype, replace(backbone.cache_shape, dtype=dtype)
+    backbone.weight_bytes = weight_bytes(backbone.family.model, dtype, four_bit=training)
+    config = with_defaults_for(TrainConfig(), 30_000, backbone.hidden_size)
+    needs = footprint(backbone, gpr, 40_000_000, spec.ask, config, 1)
+    cached_features = min(MAX_CACHE_BYTES, (gibibytes * 2**30 - backbone.weight_bytes) / 4) / 4
+    needs = replace(
+        needs, device_type="cuda", device_total=gibibytes * 2**30, resident=needs.resident + cached_features
+    )
+    assert fit_to_device(config, needs).runtime.decode_batch_size >= 4
+
+    monkeypatch.setenv("GPRO_BITS", "16")
+    assert not spec.fitted_to_gpu(for_lora=True).four_bit
 
 
 def test_what_cannot_fit_is_refused_with_advice():

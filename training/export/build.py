@@ -1,17 +1,20 @@
 """`export`: a checkpoint as a model or adapter that runs without gpro-data."""
 
 import gc
+import json
 import shlex
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from huggingface_hub import hf_hub_download, metadata_load
 from huggingface_hub.errors import EntryNotFoundError
+from torch import Tensor
 
 from ...core.downloads import HUB_ERRORS
 from ...core.errors import GproError, UsageError
@@ -19,13 +22,24 @@ from ...core.files import atomic_write
 from ...core.layout import Layout, PathLike
 from ...core.records import Question
 from ...data.curriculum_folder import MANIFEST_FILE, read_examples, read_manifest
-from ...models.catalog import LATEST_CHECKPOINT, resolve_model
+from ...models.backbone.four_bit import as_in_four_bits, quantization_settings
+from ...models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
 from ...models.checkpoint import DECODER_FILE, CheckpointDescription, public_name, read_checkpoint_description
-from ...models.hub import model_folder
+from ...models.hub import config_file, model_folder
 from ...models.loader import ModelLoader
 from ...prompts.templates import render, student_message
-from .check import CheckedAnswer, check_export, take_reference
-from .files import adapters_of, generation_config, write_adapter, write_json, write_merged, write_processor
+from .check import CheckedAnswer, Reference, check_export, take_reference
+from .files import (
+    adapters_of,
+    chat_template,
+    generation_config,
+    write_adapter,
+    write_chat_template,
+    write_json,
+    write_merged,
+    write_merged_stock,
+    write_processor,
+)
 
 Format = Literal["merged", "peft"]
 
@@ -81,30 +95,50 @@ def export(
         )
     if description.tune == "full" and format == "peft":
         raise UsageError(f"{checkpoint.name} was trained with --tune full, so it has no adapter. Use --format merged.")
+    if format == "merged" and _is_quantised(spec.base):
+        raise UsageError(f"The files of {spec.base.name} are quantised, so nothing can be merged. Use --format peft.")
     folder = _free_folder(out or layout.root / "exports" / f"{checkpoint.name}-{format}")
 
     with atomic_write(folder) as draft:
         draft.mkdir()
-        policy = ModelLoader().load(replace(spec.with_slow_paths(False), feature_folder=None))
+        as_trained = spec.with_slow_paths(False).in_four_bits(description.four_bit)
+        policy = ModelLoader().load(replace(as_trained, feature_folder=None))
         base_folder = model_folder(spec.base.location)
         reference = take_reference(policy, spec.ask, _validation_questions(curriculum))
-        generation = generation_config(policy.backbone, spec.ask)
-        if format == "peft":
-            write_adapter(adapters_of(policy.backbone), public_name(spec.base.location), draft)
+        generation, template = generation_config(policy.backbone, spec.ask), chat_template(policy.backbone)
+        adapters = adapters_of(policy.backbone)
         del policy  # Two copies of the model might not fit.
         gc.collect()
         torch.cuda.empty_cache()
 
-        if format == "merged":
-            write_merged(base_folder, checkpoint / DECODER_FILE, draft)
+        rounded = partial(_as_trained, reference, description.four_bit)
+        if format == "peft":
+            write_adapter(adapters, public_name(spec.base.location), draft)
+        elif spec.is_stock:
+            write_merged_stock(base_folder, adapters, rounded, draft)
+        else:
+            write_merged(base_folder, checkpoint / DECODER_FILE, rounded, draft)
         write_processor(base_folder, spec.ask.image_fit, draft)
+        if template is not None:
+            write_chat_template(template, draft)
         write_json(draft / "generation_config.json", generation)
-        checked = check_export(draft, base_folder if format == "peft" else None, reference)
+        packed = description.four_bit and format == "peft"
+        quantization = quantization_settings(str(base_folder), reference.dtype) if packed else None
+        checked = check_export(draft, base_folder if format == "peft" else None, quantization, reference)
         rows = int(description.outcome.validation.get("rows", 0))
         scores = _scores(description, spec.slow_paths)
         result = ExportResult(folder, format, checkpoint, spec.slow_paths, rows, *scores, checked)
-        _write_card(draft, result, description, spec.base.location, base_folder)
+        _write_card(draft, result, description, spec.base, base_folder, quantization, reference.echoes_prompt)
     return result
+
+
+def _is_quantised(model: ModelSpec) -> bool:
+    return "quantization_config" in json.loads(config_file(model.location).read_bytes())
+
+
+def _as_trained(reference: Reference, four_bit: bool, weight: Tensor) -> Tensor:
+    """Adapters that were trained on 4-bit weights also make up for their rounding, so they are merged into those."""
+    return as_in_four_bits(weight.to(reference.device, reference.dtype)).cpu() if four_bit else weight
 
 
 def _free_folder(out: PathLike) -> Path:
@@ -153,8 +187,15 @@ def _base_file(location: str, folder: Path, name: str) -> Path | None:
 
 
 def _write_card(
-    draft: Path, result: ExportResult, description: CheckpointDescription, base: str, base_folder: Path
+    draft: Path,
+    result: ExportResult,
+    description: CheckpointDescription,
+    model: ModelSpec,
+    base_folder: Path,
+    quantization: dict[str, Any] | None,
+    echoes_prompt: bool,
 ) -> None:
+    base = model.location
     base_card, licence_file = (_base_file(base, base_folder, name) for name in ("README.md", "LICENSE"))
     if licence_file:
         shutil.copyfile(licence_file, draft / "LICENSE")
@@ -175,6 +216,9 @@ def _write_card(
         licence={key: metadata[key] for key in ("license", "license_name", "license_link") if key in metadata},
         has_licence_file=licence_file is not None,
         prompts=prompts,
+        is_stock=model.is_stock,
+        quantization=quantization,
+        echoes_prompt=echoes_prompt,
         prompt_literal=repr(prompts[0]),
     )
     (draft / "README.md").write_text(card + "\n", encoding="utf-8")

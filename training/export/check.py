@@ -6,14 +6,15 @@ answers. So the weights are compared to within one rounding, the prompts exactly
 
 import io
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import align_module_device
 from PIL import Image
 from torch import Tensor
 
@@ -22,9 +23,11 @@ from ...core.errors import GproError, RowError
 from ...core.records import Message, Picture, Question
 from ...core.settings import AskSettings
 from ...data.charts import draw_chart, invent_charts
-from ...data.images.pixels import decode_image, image_to_share
+from ...data.images.pixels import decode_image, image_to_share, prepare_image
 from ...models.assistant import picture_from
+from ...models.backbone.four_bit import keep_layout, unpacked
 from ...models.backbone.model import Backbone
+from ...models.devices import free_bytes
 from ...models.generation import decode
 from ...models.policy import Policy
 from ...prompts.templates import student_message
@@ -68,6 +71,8 @@ class Reference:
     weights: dict[str, tuple[Tensor, Tensor]]  # The first rows of each, and how far rounding can move them.
     device: torch.device
     dtype: torch.dtype
+    four_bit: bool
+    echoes_prompt: bool  # An encoder-decoder's `generate` does not.
 
 
 def take_reference(policy: Policy, ask: AskSettings, validation: Iterable[Question]) -> Reference:
@@ -76,15 +81,22 @@ def take_reference(policy: Policy, ask: AskSettings, validation: Iterable[Questi
     own = list(islice((message for message in messages if _is_comparable(message, backbone)), VALIDATION_ROWS))
     charts = [student_message(ask.prompt, question) for question in _chart_questions()]
     with Progress("Answering with gpro-data", len(own) + len(charts)) as progress:
-        for message in (*own, *charts):
+        for asked in (*own, *charts):
+            message = _shrunk(asked, ask) if backbone.is_stock else asked
             (context,) = policy.reader.read([message], ask)
             if not isinstance(context, RowError):
                 (completion,) = decode(policy, [context], [0], temperature=0, max_new_tokens=ask.max_new_tokens)
-                rows.append(_Row(message, message in charts, context.prompt.ids, completion.tokens))
-            elif message in charts:
+                rows.append(_Row(message, asked in charts, context.prompt.ids, completion.tokens))
+            elif asked in charts:
                 raise context
             progress.advance()
-    return Reference(rows, _sample_weights(backbone), backbone.device, backbone.dtype)
+    echoes_prompt = not backbone.family.model.config.is_encoder_decoder
+    return Reference(rows, _sample_weights(backbone), backbone.device, backbone.dtype, backbone.four_bit, echoes_prompt)
+
+
+def _shrunk(message: Message, ask: AskSettings) -> Message:
+    """A stock model's processor knows nothing of the pixel budget."""
+    return replace(message, pictures=tuple(picture_from(prepare_image(p, ask.image_fit)) for p in message.pictures))
 
 
 def _chart_questions() -> list[Question]:
@@ -99,7 +111,8 @@ def _chart_questions() -> list[Question]:
 def _is_comparable(message: Message, backbone: Backbone) -> bool:
     """Stock processors read a control token in a question as that token, and gpro-data reads it as text."""
     texts = [part for part in message.parts() if isinstance(part, str)]
-    if any(token in text for token in backbone.tokenizer.get_added_vocab() for text in texts):
+    control = (token.content for token in backbone.tokenizer.added_tokens_decoder.values() if token.special)
+    if any(token in text for token in control for text in texts):
         return False
     sizes = (decode_image(picture.read()).size for picture in message.pictures)
     return all(max(size) <= _WIDEST_SHAPE * min(size) for size in sizes)
@@ -109,20 +122,46 @@ def _is_comparable(message: Message, backbone: Backbone) -> bool:
 def _sample_weights(backbone: Backbone) -> dict[str, tuple[Tensor, Tensor]]:
     adapters, samples = adapters_of(backbone), {}
     for name, whole in backbone.family.model.named_parameters():
-        weight = expected = whole[:_WEIGHT_ROWS].to("cpu", torch.float32, copy=True)
+        weight = expected = _first_rows(whole)
         if adapter := adapters.get(name.removesuffix(".weight")):
-            expected = merged_weight(weight, adapter[0].cpu(), adapter[1][:_WEIGHT_ROWS].cpu())
+            expected = merged_weight(weight, adapter[0], adapter[1][:_WEIGHT_ROWS])
         samples[name] = expected, _ROUNDING * (weight.abs() + expected.abs()) + 1e-6
     return samples
 
 
+def _first_rows(weight: Tensor) -> Tensor:
+    values: Tensor = torch.atleast_1d(unpacked(weight))
+    return values[:_WEIGHT_ROWS].to("cpu", torch.float32, copy=True)
+
+
+def _loaded_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """The first rows of each weight, with what PEFT's adapter adds to it."""
+    for path, module in model.named_modules():
+        adapter = model.get_submodule(path.removesuffix(".base_layer")) if path.endswith(".base_layer") else None
+        with align_module_device(module):  # It may have been left off the GPU.
+            for name, weight in module.named_parameters(path.removesuffix(".base_layer"), recurse=False):
+                rows = _first_rows(weight)
+                if adapter is not None and weight is module.weight:
+                    rows += _first_rows(adapter.get_delta_weight("default"))
+                yield name, rows
+
+
 @torch.no_grad()
-def check_export(folder: Path, base: Path | None, reference: Reference) -> list[CheckedAnswer]:
+def check_export(
+    folder: Path, base: Path | None, quantization: dict[str, Any] | None, reference: Reference
+) -> list[CheckedAnswer]:
     """Raise if it differs, and otherwise save the answers that anyone may see. An adapter needs its `base`."""
     processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    options: dict[str, Any] = {"device_map": reference.device}
+    if quantization is not None:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**quantization)
+    elif reference.four_bit and base is None and reference.device.type == "cuda":  # Merged, it may no longer fit.
+        room = {reference.device.index: free_bytes(reference.device) * 4 // 5, "cpu": free_bytes(torch.device("cpu"))}
+        options = {"device_map": "auto", "max_memory": room}
     model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
-        base or folder, dtype=reference.dtype, device_map=reference.device, trust_remote_code=False
+        base or folder, dtype=reference.dtype, trust_remote_code=False, **options
     )
+    keep_layout(model)
     if base is not None:
         from peft import PeftModel
 
@@ -140,9 +179,9 @@ def check_export(folder: Path, base: Path | None, reference: Reference) -> list[
             gaps.append(gap)
             progress.advance()
 
-    loaded = dict((model if base is None else model.merge_and_unload()).named_parameters())
+    loaded = dict(_loaded_weights(model if base is None else model.get_base_model()))
     for name, (expected, rounding) in reference.weights.items():
-        if not ((loaded[name][:_WEIGHT_ROWS].float().cpu() - expected).abs() <= rounding).all():
+        if not ((loaded[name] - expected).abs() <= rounding).all():
             raise _mismatch(f"its weight {name} is not the checkpoint's")
     # Rounding now and then moves one token by more than a near-tie, but not the tokens of several answers.
     if math.inf in gaps or sum(gap > NEAR_TIE for gap in gaps) > 1:
@@ -171,7 +210,7 @@ def _generate(model: Any, processor: Any, row: _Row) -> tuple[list[int], float]:
             f"it writes a prompt differently ({len(prompt)} tokens, and {len(row.prompt_tokens)} in training)"
         )
     output = model.generate(**inputs, output_logits=True, return_dict_in_generate=True)
-    tokens: list[int] = output.sequences[0, len(prompt) :].tolist()
+    tokens: list[int] = output.sequences[0, -len(output.logits) :].tolist()
     for logits, token, ours in zip(output.logits, tokens, row.tokens, strict=False):
         if token != ours:
             return tokens, abs(float(logits[0, token] - logits[0, ours]))
