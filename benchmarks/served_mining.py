@@ -26,7 +26,6 @@ import openai
 import psutil
 from PIL import Image
 
-CONCURRENCY = 64
 BARE_REQUESTS = 10_000
 ANSWER = "First I read the values from the chart, then I add them up. " * 10 + "So the total is \\boxed{7}."
 REPLY = json.dumps(
@@ -62,7 +61,7 @@ def serve(listener, latency, clock):
 def rate_of(client, latency):
     """Run `client(url)` against a fresh server; return its result and the requests per second."""
     clock = multiprocessing.RawArray("d", 3)
-    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
         server = multiprocessing.Process(target=serve, args=(listener, latency, clock))
         server.start()
         try:
@@ -72,7 +71,7 @@ def rate_of(client, latency):
     return result, clock[0] / (clock[2] - clock[1])
 
 
-async def bare_loop(url, image, count):
+async def bare_loop(url, image, count, concurrency):
     data_url = "data:image/png;base64," + base64.b64encode(image.read_bytes()).decode()
     content = [{"type": "image_url", "image_url": {"url": data_url}}, {"type": "text", "text": "What is the total?"}]
     requests = iter(range(count))
@@ -82,7 +81,7 @@ async def bare_loop(url, image, count):
             for _ in requests:
                 await client.chat.completions.create(model="m", messages=[{"role": "user", "content": content}])
 
-        await asyncio.gather(*(worker() for _ in range(CONCURRENCY)))
+        await asyncio.gather(*(worker() for _ in range(concurrency)))
 
 
 def megabytes_used(*arguments):
@@ -103,6 +102,7 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--rows-per-image", type=int, default=8)
     parser.add_argument("--latency", type=float, default=0.2)
+    parser.add_argument("--concurrency", type=int, default=64)
     parser.add_argument("--tiny", action="store_true", help="only check that this runs, on 16 rows")
     options = parser.parse_args()
     bare_requests = BARE_REQUESTS
@@ -115,11 +115,12 @@ def main():
             options.scratch / f"{number}.png"
         )
     image = options.scratch / "0.png"
-    _, bare = rate_of(lambda url: asyncio.run(bare_loop(url, image, bare_requests)), options.latency)
+    concurrency = options.concurrency
+    _, bare = rate_of(lambda url: asyncio.run(bare_loop(url, image, bare_requests, concurrency)), options.latency)
     print(f"bare loop: {bare:.0f} requests/s", flush=True)
 
     data, workspace = options.scratch / "rows.jsonl", options.scratch / "workspace"
-    mine = ("mine", "-w", workspace, "--model", "qwen2.5-vl-7b", "--rollouts", 0, "--concurrency", CONCURRENCY)
+    mine = ("mine", "-w", workspace, "--model", "qwen2.5-vl-7b", "--rollouts", 0, "--concurrency", concurrency)
     for rows in options.rows:
         records = (
             {"question": f"What is total {n}?", "answer": n % 9, "image": f"{n // options.rows_per_image}.png"}

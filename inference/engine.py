@@ -46,6 +46,10 @@ class Engine:
     def is_vllm(self) -> bool:
         return self.vllm_log is not None
 
+    @property
+    def _is_in_this_process(self) -> bool:
+        return not (self.servers or self.ray or self.is_vllm) and (self.loader is not None or worker_count() == 1)
+
     def asking(self, ask: AskSettings) -> "Engine":
         """vLLM is started for one pixel budget, so it must know that beforehand."""
         return replace(self, spec=replace(self.spec, ask=ask))
@@ -57,7 +61,7 @@ class Engine:
         elif not self.servers and self.ray in (None, "local"):
             from ..models.devices import place_model
 
-            place_model(self.spec)
+            place_model(self.spec, on_any_gpu=not self._is_in_this_process)
 
     def recognised(self, store: Store, run: Run, eval_set: Sequence[Question] | None = None) -> Run:
         """A name does not say which weights a server holds, so this finds out whose stored work is theirs."""
@@ -78,7 +82,7 @@ class Engine:
             from .ray_cluster import ClusterBackend
 
             return ClusterBackend(self.spec, self.ray)
-        if not self.is_vllm and (self.loader or worker_count() == 1):
+        if self._is_in_this_process:
             from .local import LocalBackend
 
             with kept("this process", lambda: nullcontext(ModelLoader())) as loader:

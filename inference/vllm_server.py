@@ -79,8 +79,8 @@ def plan_spread(spec: ModelSpec) -> Spread | None:
 def checked_spread(spec: ModelSpec) -> Spread:
     if (spread := plan_spread(spec)) is None:
         raise GproError(
-            f"{spec.name} does not fit in vLLM on this machine's GPUs. Use a smaller model, try --engine builtin, or "
-            "serve it elsewhere and give --server URL."
+            f"{spec.name} does not fit in vLLM on this machine's GPUs. Leave out small ones with CUDA_VISIBLE_DEVICES, "
+            "try --engine builtin or a smaller model, or serve it elsewhere and give --server URL."
         )
     return spread
 

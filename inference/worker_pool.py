@@ -58,7 +58,7 @@ def worker_pool(spec: ModelSpec) -> "WorkerPool":
     from ..models.devices import gpus_in_use, place_model, release_gpu_memory
 
     release_gpu_memory()
-    device, gpus, count = place_model(spec).device, gpus_in_use(), worker_count()
+    device, gpus, count = place_model(spec, on_any_gpu=True).device, gpus_in_use(), worker_count()
     model_folder((spec.base or spec).location)
     log.info("Loading %s %s.", spec.name, f"on {count} GPUs" if gpus else f"in {count} CPU processes")
     return WorkerPool(seats_for(gpus, count, torch.get_num_threads()), WAITING_TASKS[device.type])

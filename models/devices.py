@@ -172,8 +172,11 @@ def outgrows_gpu(parameters: float, *, for_lora: bool) -> bool:
     return bool(needed > _OFFERED_SHARE * torch.cuda.get_device_properties(device).total_memory)
 
 
-def place_model(spec: ModelSpec) -> Placement:
-    """Refuses a model that cannot run here, and sets the precision of float32 products for one that can."""
+def place_model(spec: ModelSpec, *, on_any_gpu: bool = False) -> Placement:
+    """Refuses a model that cannot run here, and sets the precision of float32 products for one that can.
+
+    `on_any_gpu` judges by the GPU's size. Another job may have this one, and asking what is free takes some of it.
+    """
     spec, device = spec.base or spec, pick_device()
     parameters, dtype = spec.parameters, pick_dtype(device)
     weights = parameters * dtype.itemsize
@@ -181,7 +184,9 @@ def place_model(spec: ModelSpec) -> Placement:
         from .backbone.four_bit import skeleton, weight_bytes  # It imports transformers.
 
         weights = weight_bytes(skeleton(spec.location), dtype, four_bit=True)
-    placement = Placement(device, dtype, round(WORKING_ROOM * weights), free_bytes(device), spec.four_bit)
+    by_size = on_any_gpu and device.type == "cuda"
+    room = torch.cuda.get_device_properties(device).total_memory if by_size else free_bytes(device)
+    placement = Placement(device, dtype, round(WORKING_ROOM * weights), room, spec.four_bit)
     if device.type == "cpu" and read_environment().device is None:
         _check_without_gpu(spec, parameters)
     if device.type == "cuda":
@@ -189,8 +194,8 @@ def place_model(spec: ModelSpec) -> Placement:
         torch.backends.cuda.matmul.allow_tf32 = dtype is torch.bfloat16
     if placement.needed_bytes > placement.free_bytes:
         raise GproError(
-            f"{spec.name} does not fit {placement}. Use a smaller model, or serve this one on several GPUs and "
-            f"give --server URL.{'' if spec.four_bit else FOUR_BIT_ADVICE}"
+            f"{spec.name} does not fit {placement}. Use a smaller model, or mine this one on several GPUs with the "
+            f"vllm extra or --server URL.{'' if spec.four_bit else FOUR_BIT_ADVICE}"
         )
     return placement
 

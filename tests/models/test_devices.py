@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -9,8 +11,8 @@ from gpro_data.models.catalog import resolve_model
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version {}). Please update your GPU driver"
 
 
-def place(name):
-    return devices.place_model(resolve_model(name, Layout.at(None)))
+def place(name, **options):
+    return devices.place_model(resolve_model(name, Layout.at(None)), **options)
 
 
 @pytest.mark.parametrize(
@@ -71,11 +73,26 @@ def test_with_an_old_driver_a_small_model_runs_on_the_cpu_unless_a_gpu_was_asked
         place("smolvlm-256m")
 
 
-@pytest.mark.parametrize(("dtype", "tf32"), [("bfloat16", True), ("float32", False)])
-def test_tf32_is_on_unless_the_whole_model_is_in_float32(monkeypatch, dtype, tf32):
-    monkeypatch.setenv("GPRO_DTYPE", dtype)
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setenv("GPRO_BITS", "16")
+    monkeypatch.setenv("GPRO_DTYPE", "float32")
     monkeypatch.setattr(devices, "pick_device", lambda: torch.device("cuda", 0))
     monkeypatch.setattr(devices, "free_bytes", lambda device: 80 * 10**9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * 10**9))
+
+
+def test_a_job_on_the_first_gpu_does_not_keep_a_model_from_the_others(gpu, monkeypatch):
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 10**9)
+    assert place("qwen2.5-vl-7b", on_any_gpu=True).device.type == "cuda"
+    for name, on_any_gpu in (("qwen2.5-vl-7b", False), ("qwen2.5-vl-72b", True)):
+        with pytest.raises(GproError, match="does not fit"):
+            place(name, on_any_gpu=on_any_gpu)
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), [("bfloat16", True), ("float32", False)])
+def test_tf32_is_on_unless_the_whole_model_is_in_float32(gpu, monkeypatch, dtype, tf32):
+    monkeypatch.setenv("GPRO_DTYPE", dtype)
     torch.backends.cuda.matmul.allow_tf32 = not tf32
     place("qwen2.5-vl-7b")
     assert torch.backends.cuda.matmul.allow_tf32 == tf32
