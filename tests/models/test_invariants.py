@@ -64,13 +64,16 @@ class Setup:
                 weight.data += spread * torch.randn_like(weight)
         return gpr
 
-    def generate(self, message):
-        """transformers' own processor and `generate`, on one message."""
+    def inputs(self, message):
+        """From transformers' own processor."""
         backbone, parts = self.reader.backbone, message.parts()
         content = [{"type": "image"} if isinstance(p, Picture) else {"type": "text", "text": p} for p in parts]
         text = render_chat(backbone.processor, [{"role": "user", "content": content}])
         images = [prepare_image(each, self.ask.image_fit) for each in message.pictures]
-        inputs = backbone.processor(text=text, images=images or None, return_tensors="pt", **self.processor_options)
+        return backbone.processor(text=text, images=images or None, return_tensors="pt", **self.processor_options)
+
+    def generate(self, message):
+        backbone, inputs = self.reader.backbone, self.inputs(message)
         output = self.model.generate(
             **inputs, do_sample=False, max_new_tokens=TOKENS, suppress_tokens=backbone.banned_tokens
         )
@@ -192,6 +195,31 @@ def test_adapters_compute_what_pefts_do_under_the_same_names(setup):
     with_adapters = replace(setup, model=stock, reader=setup.reader.fork(adapted))
     ours = [completion.tokens for completion in with_adapters.decode()]
     assert ours == [with_adapters.generate(message) for message in setup.messages] != [c.tokens for c in setup.decode()]
+
+
+def stock_log_probs(setup, message, response):
+    inputs, written = setup.inputs(message), torch.tensor([response[:-1]])
+    for name, tail in {"input_ids": written, "attention_mask": 1, "mm_token_type_ids": 0}.items():
+        if name in inputs:
+            inputs[name] = torch.cat([inputs[name], torch.zeros_like(written) + tail], 1)
+    logits = setup.model(**inputs).logits[0, -len(response) :]
+    logits[:, setup.reader.backbone.banned_tokens] = -1e9
+    return logits.log_softmax(-1)[range(len(response)), response]
+
+
+def test_training_gets_the_gradients_of_the_stock_forward_pass(setup):
+    only_tiny(setup)
+    backbone, responses = setup.reader.backbone, [[5, 6, 7], [8, 9], [10, 11, 12, 13], [14, 15]]
+    weights = list(backbone.stack.requires_grad_().parameters())
+    try:
+        contexts = [replace(context, segments=()) for context in setup.contexts]
+        ours = Scorer(backbone, None, recompute=True).score(contexts, responses).log_probs
+        stock = torch.cat([stock_log_probs(setup, *row) for row in zip(setup.messages, responses, strict=True)])
+        torch.testing.assert_close(ours, stock, atol=1e-3, rtol=0)
+        for found, expected in zip(*(torch.autograd.grad(each.sum(), weights) for each in (ours, stock)), strict=True):
+            assert (found - expected).norm() <= 5e-3 * expected.norm() + 1e-5
+    finally:
+        backbone.stack.requires_grad_(False)
 
 
 def test_a_step_that_is_recorded_once_and_replayed_decodes_the_same(setup, monkeypatch):

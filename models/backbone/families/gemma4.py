@@ -34,16 +34,17 @@ class _Layer(Layer):
     def __init__(self, stock: Any, number: int, keys_of: int) -> None:
         super().__init__(stock, number)
         self.keys_of, self._epsilon = keys_of, stock.self_attn.config.rms_norm_eps
+        self.lends_keys = False
         self.register_buffer("layer_scalar", stock.layer_scalar)
 
     def forward(
         self, hidden: Tensor, current: ForwardContext, own_embedding: Tensor | None, borrowed: KeysAndValues | None
-    ) -> tuple[Tensor, KeysAndValues]:
+    ) -> tuple[Tensor, KeysAndValues | None]:
         return current.run(self._run, hidden, current, own_embedding, borrowed)
 
     def _run(
         self, hidden: Tensor, current: ForwardContext, own_embedding: Tensor | None, borrowed: KeysAndValues | None
-    ) -> tuple[Tensor, KeysAndValues]:
+    ) -> tuple[Tensor, KeysAndValues | None]:
         attention, normed = self.self_attn, self._norm(self.input_layernorm, hidden)
         queries = self._rotate(self._norm(attention.q_norm, self._heads(attention.q_proj, normed)), current)
         keys, values = borrowed or self._keys_and_values(normed, current)
@@ -55,7 +56,8 @@ class _Layer(Layer):
         if own_embedding is not None:
             gated = self.act_fn(self.per_layer_input_gate(hidden)) * own_embedding
             hidden = hidden + self._norm(self.post_per_layer_input_norm, self.per_layer_projection(gated))
-        return hidden * self.layer_scalar.to(hidden.dtype), (keys, values)
+        lent = (keys.clone(), values.clone()) if self.lends_keys else None  # FSDP wants no views among the outputs.
+        return hidden * self.layer_scalar.to(hidden.dtype), lent
 
     def _keys_and_values(self, normed: Tensor, current: ForwardContext) -> KeysAndValues:
         attention = self.self_attn
@@ -83,12 +85,10 @@ class _Stack(DecoderStack):
     def forward(self, hidden: Tensor, current: ForwardContext, side_inputs: Sequence[Tensor]) -> Tensor:
         """`side_inputs` are the layers' own embeddings, if the model has them."""
         layers: list[Any] = list(self.layers)
-        lenders = {layer.keys_of for layer in layers if layer.keys_of != layer.number}
-        lent: dict[int, KeysAndValues] = {}
+        lent: dict[int, KeysAndValues | None] = {}
         for number, layer in enumerate(layers):
-            hidden, used = layer(hidden, current, side_inputs[number] if side_inputs else None, lent.get(layer.keys_of))
-            if number in lenders:
-                lent[number] = used
+            own_embedding = side_inputs[number] if side_inputs else None
+            hidden, lent[number] = layer(hidden, current, own_embedding, lent.get(layer.keys_of))
         return hidden
 
 
@@ -145,11 +145,15 @@ class Gemma4(Family):
         return logits if cap is None else logits.div_(cap).tanh_() * cap
 
     def decoder_stack(self) -> DecoderStack:
-        layers, last_with_keys = [], {}
+        layers: list[_Layer] = []
+        last_with_keys = {}
         for number, layer in enumerate(self.decoder.layers):
-            if not layer.self_attn.is_kv_shared_layer:
-                last_with_keys[layer.self_attn.layer_type] = number
-            layers.append(_Layer(layer, number, last_with_keys[layer.self_attn.layer_type]))
+            kind = layer.self_attn.layer_type
+            if layer.self_attn.is_kv_shared_layer:
+                layers[last_with_keys[kind]].lends_keys = True
+            else:
+                last_with_keys[kind] = number
+            layers.append(_Layer(layer, number, last_with_keys[kind]))
         return _Stack(layers)
 
     def cache_shape(self) -> CacheShape:
