@@ -95,7 +95,9 @@ def evaluate(
         ask = chosen.spec.asked(prompt, max_new_tokens, max_pixels)
         _check_comparable(chosen.spec, other, ask)
         baseline = None
-        if other := chosen.spec.base if against is None else other:
+        if against is None and chosen.spec.base:  # As the user would run it, even if training had to pack it.
+            other = chosen.spec.base.in_four_bits(False).fitted_to_gpu()
+        if other:
             baseline = engine_for(other, layout, options, beside=chosen.spec)
         eval_sets = [benchmark_eval_set(text, limit) for text in named]
         eval_sets += [

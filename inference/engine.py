@@ -13,7 +13,7 @@ from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike, as_strings
 from ..core.records import Question
 from ..core.settings import AskSettings, ImageFit
-from ..models.catalog import FAMILY_NAMES, ModelSpec, resolve_model, resolve_served_model
+from ..models.catalog import ModelSpec, resolve_model, resolve_served_model
 from ..models.loader import ModelLoader
 from ..remote.endpoints import server_endpoint
 from ..store.database import Store
@@ -153,7 +153,7 @@ def choose_engine(
         return engine_for(resolve_model(model, layout), layout, options, beside=beside)
     spec, trainable = resolve_served_model(os.fspath(model))
     if not trainable:
-        log.info("%s can be diagnosed and exported, but not trained unless it is a %s model.", spec.name, FAMILY_NAMES)
+        log.info("To train %s afterwards, give `train --model` its hub id or folder.", spec.name)
     return Engine(spec, server_endpoint(as_strings(options.servers)).urls, options.concurrency)
 
 

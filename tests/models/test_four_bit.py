@@ -66,10 +66,13 @@ def test_a_checkpoint_learns_in_4_bits_and_stays_in_them(student, tmp_path, monk
     assert gpro_data.load(result.checkpoint).policy.backbone.four_bit
     data = write_jsonl(tmp_path / "test.jsonl", digit_rows(tmp_path, 3))
     gpro_data.evaluate(result.checkpoint, data=data)
-    before = query("SELECT count(*) FROM runs")[0][0]
+    packed = "SELECT model = ?, identity LIKE '%4 bits' FROM runs ORDER BY ALL".replace("?", f"'{student}'")
+    assert query(packed) == [(False, True), (True, False)], "it is compared with its base as that would be run"
     monkeypatch.setenv("GPRO_BITS", "16")
     gpro_data.evaluate(result.checkpoint, data=data)
-    assert query("SELECT count(*) FROM runs")[0][0] > before, "answers in another precision are not reused"
+    assert query(packed) == [(False, False), (False, True), (True, False)], (
+        "answers in another precision are not reused"
+    )
 
 
 def test_without_bitsandbytes_the_error_says_what_to_install(four_bits, monkeypatch):
