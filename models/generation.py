@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from .backbone.paged_cache import MOST_READERS
+from .backbone.page_pool import MOST_READERS
 from .backbone.prefill import Context
 from .decoding.batch import Batch
 from .decoding.requests import Completion, Request, Row, Sampling, Trace

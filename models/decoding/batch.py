@@ -13,6 +13,7 @@ from ..backbone.paged_cache import PagedCache
 from ..backbone.step_memory import StepMemory
 from ..gpr.decode_step import DecodeStep
 from ..policy import Policy
+from .frozen import frozen
 from .requests import Row
 from .sampler import Sampler
 from .schedule import Step, StepSchedule
@@ -23,7 +24,7 @@ class Batch:
 
     def __init__(self, policy: Policy, most_rows: int, schedule: StepSchedule) -> None:
         backbone, gpr = policy.backbone, policy.gpr
-        self._backbone, self._schedule = backbone, schedule
+        self._backbone, self._schedule = frozen(backbone), schedule
         self.memory = memory = StepMemory(backbone.device, most_rows, stable=schedule.replayed is not None)
         self.cache = PagedCache(backbone.cache_shape, schedule.page_tokens, memory)
         self._sampler = Sampler(backbone.vocabulary_size, memory, schedule.check_every)
@@ -120,7 +121,6 @@ class Batch:
 
 
 def _uncertainty(logits: Tensor, probabilities: Tensor) -> Tensor:
-    """`uncertainty_of`, without the passes over the vocabulary that would make its log-probabilities."""
+    """`uncertainty_of`, without making log-probabilities of the whole vocabulary. It overwrites `probabilities`."""
     log_sum = logits.amax(-1) - probabilities.amax(-1).log()
-    mean: Tensor = torch.linalg.vecdot(probabilities, logits)
-    return -(mean - log_sum).clamp(max=0).expm1()
+    return -(probabilities.mul_(logits).sum(-1) - log_sum).clamp(max=0).expm1()

@@ -1,7 +1,7 @@
 """The GPR modules, one token a row at a time.
 
 The same arithmetic as `modules.py`, arranged for a step, where the number of calls is the cost: projections of one
-input are merged, and what does not change between steps is laid out once. On a GPU nothing here waits for a
+input are merged, constants are folded into weights, and all layers share their buffers and the views of those. On a GPU nothing here waits for a
 result, and the modules run beside the FFN.
 """
 
@@ -10,95 +10,123 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.records import Route
 from ..backbone.kv_cache import KeyShape
 from ..backbone.layers import FeedForward
 from ..backbone.model import Backbone
-from ..backbone.paged_cache import PagedAttention, PagePool, shared_by_context
+from ..backbone.page_pool import PagePool, shared_by_context
+from ..backbone.paged_attention import PagedAttention
 from ..backbone.prefill import Context
 from ..backbone.step_memory import StepMemory
 from ..checkpoint import HEAD_SIZE
 from ..devices import alongside
-from .modules import CLOSED, GPRLayer, GPRModules, TransformerBlock, normalise, window_bias
+from .modules import CLOSED, NORM_EPSILON, GPRLayer, GPRModules, TransformerBlock, normalise, window_bias
+
+_SCALE = HEAD_SIZE**-0.5
 
 
 class _Linear:
-    """Several linear layers of one input, as one product."""
+    """Several linear layers of one input, as one product. The scale and shift of a `norm` before them are folded in."""
 
-    def __init__(self, *layers: nn.Linear) -> None:
-        self._weight = torch.cat([layer.weight for layer in layers]).T.contiguous()
-        self._bias = torch.cat([layer.bias for layer in layers])
+    def __init__(self, *layers: nn.Linear, norm: nn.LayerNorm | None = None) -> None:
+        self.weight = torch.cat([layer.weight for layer in layers]).T.contiguous()
+        self.bias = torch.cat([layer.bias for layer in layers])
+        self._norm_shape = norm.normalized_shape if norm else None
+        if norm is not None:
+            self.weight, self.bias = norm.weight[:, None] * self.weight, self.bias + norm.bias @ self.weight
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return torch.addmm(self._bias, inputs, self._weight)
-
-
-class _NormedLinear(_Linear):
-    """A layer norm and then linear layers. The norm's scale and shift are folded into the product."""
-
-    def __init__(self, norm: nn.LayerNorm, *layers: nn.Linear) -> None:
-        super().__init__(*layers)
-        self._bias = self._bias + norm.bias @ self._weight
-        self._weight = norm.weight[:, None] * self._weight
-        self._shape = norm.normalized_shape
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return torch.addmm(self._bias, torch.layer_norm(inputs, self._shape), self._weight)
+    def __call__(self, inputs: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        inputs = inputs if self._norm_shape is None else torch.layer_norm(inputs, self._norm_shape)
+        return torch.addmm(self.bias if bias is None else bias, inputs, self.weight, out=out)
 
 
 class _Block:
     def __init__(self, block: TransformerBlock) -> None:
-        self.project = _NormedLinear(block.norm, block.query, block.key_value)
+        # To [heads, 3, HEAD_SIZE]: each head's scaled query, key and value.
+        self.project = project = _Linear(block.query, block.key_value, norm=block.norm)
+        for name in ("weight", "bias"):
+            parts = torch.unflatten(getattr(project, name), -1, (3, -1, HEAD_SIZE))
+            parts[..., 0, :, :] *= _SCALE
+            setattr(project, name, parts.transpose(-3, -2).flatten(-3))
         self._out = _Linear(block.out)
         mlp: list[Any] = list(block.mlp)
-        self._up, self._down = _NormedLinear(mlp[0], mlp[1]), _Linear(mlp[3])
+        self._up, self._down = _Linear(mlp[1], norm=mlp[0]), _Linear(mlp[3])
+        # GELU(x) is (h + h * erf(h)) / sqrt(2), for h = x / sqrt(2). On so few numbers, that is the quicker form.
+        for each in (self._up.weight, self._up.bias, self._down.weight):
+            each *= 0.5**0.5
 
     def finish(self, states: Tensor, attended: Tensor) -> Tensor:
-        states = self._out(attended.reshape(states.shape)).add_(states)
-        return self._down(F.gelu(self._up(states))).add_(states)
+        states = self._out(attended).add_(states)
+        widened = self._up(states)
+        return self._down(widened.addcmul_(widened, widened.erf())).add_(states)
 
 
 class _Layer:
     def __init__(self, layer: GPRLayer) -> None:
         controller, perception, reasoning = layer.controller, layer.perception, layer.reasoning
         inputs = [controller.state]
-        self._first, self._second = _Block(controller.first), _Block(controller.second)
-        self._uncertainty = _Linear(controller.uncertainty)
-        self._head = _NormedLinear(controller.norm, controller.head)
+        self.first, self.second = _Block(controller.first), _Block(controller.second)
+        self.head = _Linear(controller.head, norm=controller.norm)
         if perception is not None:
             inputs.append(perception.query)
             self.perception_out = _Linear(perception.out)
         if reasoning is not None:
             inputs.append(reasoning.down)
-            self._reasoning, self._reasoning_out = _Block(reasoning.block), _Linear(reasoning.out)
+            self.reasoning, self.reasoning_out = _Block(reasoning.block), _Linear(reasoning.out)
         self.project, self.widths = _Linear(*inputs), [each.out_features for each in inputs]
+        self.project.weight *= len(self.project.weight) ** 0.5  # Its input has unit length, not unit RMS.
 
-    def route_logits(self, state: Tensor, uncertainty: Tensor, image_summary: Tensor) -> Tensor:
-        rows, width = state.shape
-        states = torch.cat([state, self._uncertainty(uncertainty), image_summary], 1).view(-1, width)
-        queries, keys, values = (
-            self._first.project(states).view(rows, 3, 3, -1, HEAD_SIZE).permute(2, 0, 3, 1, 4).unbind()
-        )
-        states = self._first.finish(states, F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2))
-        queries, keys, values = (
-            self._second.project(states).view(rows, 3, 3, -1, HEAD_SIZE).permute(2, 0, 3, 1, 4).unbind()
-        )
-        summary = self._second.finish(states[::3], F.scaled_dot_product_attention(queries[:, :, :1], keys, values))
-        return self._head(summary)
 
-    def remember(self, state: Tensor, recent: Tensor, places: Tensor) -> Tensor:
-        """Put this token in the reasoning path's ring of `recent` tokens, and return its queries."""
-        projected = self._reasoning.project(state).view(len(state), 3, -1, 1, HEAD_SIZE)
-        recent.scatter_(3, places, projected[:, 1:])
-        return projected[:, 0]
+class _Controllers:
+    """One step's buffers for the controllers. Tokens are [3 * rows, width]: states, uncertainties and images."""
 
-    def reason(self, state: Tensor, queries: Tensor, recent: Tensor, bias: Tensor) -> Tensor:
-        keys, values = recent.unbind(1)
-        attended = F.scaled_dot_product_attention(queries, keys, values, bias)
-        return self._reasoning_out(self._reasoning.finish(state, attended))
+    def __init__(self, uncertainties: Tensor, images: Tensor) -> None:
+        """Both are embedded, [layers, rows, width]."""
+        _, rows, width = images.shape
+        tokens = torch.cat([images, uncertainties, images], 1)
+        self._tokens, self._states, self._rows = tokens.unbind(), tokens[:, :rows].unbind(), rows
+        self._projected = images.new_empty(3 * rows, 3 * width)
+        self._queries, keys, self._values = self._projected.view(3, -1, 3, HEAD_SIZE).permute(2, 1, 0, 3)
+        self._keys, self._first_queries = keys.mT, self._queries[:, :1]
+        self._attended = images.new_empty(3 * rows, width)
+        self._attended_heads = self._attended.view(3, -1, HEAD_SIZE).transpose(0, 1)
+
+    def logits(self, place: int, layer: _Layer, state: Tensor, bias: Tensor) -> Tensor:
+        self._states[place].copy_(state)
+        layer.first.project(tokens := self._tokens[place], out=self._projected)
+        self._attended_heads.copy_(self._attend(self._queries))
+        tokens = layer.first.finish(tokens, self._attended)
+        layer.second.project(tokens, out=self._projected)
+        attended = self._attend(self._first_queries).view(self._rows, -1)
+        return layer.head(layer.second.finish(tokens[: self._rows], attended), bias)
+
+    def _attend(self, queries: Tensor) -> Tensor:
+        return torch.bmm(torch.bmm(queries, self._keys).softmax(-1), self._values)
+
+
+class _Reasoning:
+    """One step's buffers for the reasoning paths. Each has a ring of recent tokens, [rows, heads, 2, window, size]."""
+
+    def __init__(self, rings: Sequence[Tensor], decoded: Tensor) -> None:
+        rows, heads, _, window, _ = rings[0].shape
+        decoded = decoded[:, None, None, None]
+        distance = (decoded - torch.arange(window, device=decoded.device)) % window
+        self._bias = window_bias(distance, distance <= decoded, heads).flatten(0, 1)
+        self._rings, self._places = rings, (decoded[..., None] % window).expand(-1, heads, 2, 1, HEAD_SIZE)
+        self._projected = rings[0].new_empty(rows, 3 * heads * HEAD_SIZE)
+        parts = self._projected.view(rows, heads, 3, 1, HEAD_SIZE)
+        self._queries, self._new = parts[:, :, 0].flatten(0, 1), parts[:, :, 1:]
+
+    def remember(self, place: int, layer: _Layer, state: Tensor) -> None:
+        layer.reasoning.project(state, out=self._projected)
+        self._rings[place].scatter_(3, self._places, self._new)
+
+    def reason(self, place: int, layer: _Layer, state: Tensor) -> Tensor:
+        keys, values = self._rings[place].flatten(0, 1).unbind(1)
+        attended = torch.bmm(torch.baddbmm(self._bias, self._queries, keys.mT).softmax(-1), values)
+        return layer.reasoning_out(layer.reasoning.finish(state, attended.view(state.shape)))
 
 
 def _image_dtype(backbone: Backbone) -> torch.dtype:
@@ -123,13 +151,18 @@ class DecodeStep:
         self._perceives, self._reasons = "perception" in gpr.shape.paths, "reasoning" in gpr.shape.paths
         with torch.no_grad():
             self._layers = [_Layer(layer) for layer in gpr.each_layer()]
+            embeddings = [layer.controller.uncertainty for layer in gpr.each_layer()]
+            self._uncertainty_weights = torch.stack([each.weight.T for each in embeddings])
+            self._uncertainty_biases = torch.stack([each.bias for each in embeddings])[:, None]
+        self._asks_controllers = shares is None
+        biases = [layer.head.bias for layer in self._layers] if shares is None else shares.clamp(min=1e-12).log()
+        self._route_biases = torch.stack(list(biases)).to(device)[:, None]
         self._places = {number: place for place, number in enumerate(gpr.shape.layers)}
-        self._fixed_logits = None if shares is None else shares.clamp(min=1e-12).log().to(device)
         heads = KeyShape(gpr.shape.path_width // HEAD_SIZE, 1, HEAD_SIZE)
         self._images = PagePool(heads, len(gpr.layers), _image_dtype(backbone), page_tokens, memory)
         self._look = PagedAttention(memory, self._images)
-        self._ring = torch.arange(gpr.shape.window, device=device)
-        self._gates = torch.eye(len(Route), device=device)
+        self._gates = torch.eye(len(Route), device=device)[..., None].unbind()
+        self._least_length = torch.tensor((NORM_EPSILON * gpr.shape.hidden_size) ** 0.5, device=device)
 
     def arrange(self, contexts: Sequence[Context], joining: Sequence[int]) -> None:
         """Each slot's prompt, and the slots whose rows are new."""
@@ -139,10 +172,9 @@ class DecodeStep:
         self._route_mask = memory.put_rows("route mask", CLOSED * np.array(closed), np.float32)
         self._image_tokens = memory.put_rows("image tokens", counts, np.int64)
         # A ring needs no clearing, since a row sees only the places that it has written.
-        ring = (2, shape.path_width // HEAD_SIZE, shape.window, HEAD_SIZE)
-        self._recent = memory.row_state("recent tokens", len(layers), *ring).unbind(1)
-        summaries = memory.row_state("image summaries", len(layers), shape.controller_width)
-        self._summaries = summaries.unbind(1)
+        ring = (shape.path_width // HEAD_SIZE, 2, shape.window, HEAD_SIZE)
+        self._rings = [memory.row_state(f"ring {place}", *ring) for place in range(len(layers)) if self._reasons]
+        self._summaries = summaries = memory.row_state("image summaries", len(layers), shape.controller_width)
 
         unseen = self._images.arrange(shared_by_context(contexts), counts) if self._perceives else []
         firsts: dict[int, int] = {}
@@ -161,21 +193,24 @@ class DecodeStep:
             self._look.arrange()
 
     def _image_of(self, context: Context) -> Tensor:
-        blank = self._gates.new_zeros(1, self._gpr.shape.hidden_size)
+        blank = self._route_biases.new_zeros(1, self._gpr.shape.hidden_size)
         return normalise(torch.cat(context.images)) if context.images else blank
 
     def begin(self, decoded: Tensor, uncertainty: Tensor, noise: Tensor | None, may_wait: bool) -> None:
         """`noise` is [rows, layers, 3]. With `may_wait`, the routes are read, to skip a path that no row takes."""
-        self._uncertainty, self._may_wait = uncertainty[:, None], may_wait
-        self._noise = None if noise is None else noise.unbind(1)
-        decoded, window, heads = decoded[:, None, None, None], len(self._ring), self._recent[0].shape[2]
-        self._ring_places = (decoded[..., None] % window).expand(-1, 2, heads, 1, HEAD_SIZE)
-        distance = (decoded - self._ring) % window
-        self._bias = window_bias(distance, distance <= decoded, heads)
+        uncertainties = torch.addcmul(self._uncertainty_biases, uncertainty[:, None], self._uncertainty_weights)
+        self._controllers = _Controllers(uncertainties, self._summaries.transpose(0, 1))
+        if self._reasons:
+            self._reasoning = _Reasoning(self._rings, decoded)
         if self._perceives:
             self._images.reveal(self._image_tokens)
+            self._look.begin()
+        self._projected = uncertainty.new_empty(len(uncertainty), sum(self._layers[0].widths))
+        self._inputs = self._projected.split_with_sizes(self._layers[0].widths, 1)
+        self._noise, self._may_wait = 0 if noise is None else noise, may_wait
+        self._biases = (self._route_biases.transpose(0, 1) + self._route_mask[:, None] + self._noise).unbind(1)
         self._routes: list[Tensor] = []
-        self._logits: list[Tensor] = []
+        self._noisy_logits: list[Tensor] = []
 
     def __call__(self, number: int, hidden: Tensor, feed_forward: FeedForward) -> Tensor:
         if (place := self._places.get(number)) is None:
@@ -184,33 +219,27 @@ class DecodeStep:
         return update if added is None else update.add_(added)
 
     def _slow_paths(self, place: int, hidden: Tensor) -> Tensor | None:
-        layer = self._layers[place]
-        inputs = layer.project(normalise(hidden)).split_with_sizes(layer.widths, 1)
-        if self._fixed_logits is None:
-            logits = layer.route_logits(inputs[0], self._uncertainty, self._summaries[place]).add_(self._route_mask)
-        else:
-            logits = self._fixed_logits[place] + self._route_mask
-        routes = (logits if self._noise is None else logits + self._noise[place]).argmax(-1)
-        self._routes.append(routes)
-        self._logits.append(logits)
+        layer, inputs, logits, states = self._layers[place], self._inputs, self._biases[place], hidden.float()
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True).hypot_(self._least_length)
+        layer.project(states / length, out=self._projected)
+        if self._asks_controllers:
+            logits = self._controllers.logits(place, layer, inputs[0], logits)
+        self._routes.append(routes := logits.argmax(-1))
+        self._noisy_logits.append(logits)
 
-        taken = routes.tolist() if self._may_wait else list(Route)
-        outputs: dict[Route, Tensor] = {}
+        taken, added = routes.tolist() if self._may_wait else list(Route), None
         if self._perceives and Route.PERCEPTION in taken:
-            seen = self._look(place, inputs[1].to(self._images.dtype), HEAD_SIZE**-0.5)
-            outputs[Route.PERCEPTION] = layer.perception_out(seen.float())
+            seen = self._look(place, inputs[1].to(self._images.dtype), _SCALE).float()
+            added = layer.perception_out(seen).mul_(self._gates[Route.PERCEPTION].index_select(0, routes))
         if self._reasons:
-            queries = layer.remember(inputs[-1], self._recent[place], self._ring_places)
+            self._reasoning.remember(place, layer, inputs[-1])
             if Route.REASONING in taken:
-                outputs[Route.REASONING] = layer.reason(inputs[-1], queries, self._recent[place], self._bias)
-        if not outputs:
-            return None
-        gates, added = self._gates.index_select(0, routes).split(1, 1), None
-        for route, output in outputs.items():
-            added = output.mul_(gates[route]) if added is None else added.addcmul_(output, gates[route])
+                output = self._reasoning.reason(place, layer, inputs[-1])
+                gate = self._gates[Route.REASONING].index_select(0, routes)
+                added = output.mul_(gate) if added is None else added.addcmul_(output, gate)
         return None if added is None else added.to(hidden.dtype)
 
     def chosen(self) -> tuple[Tensor, Tensor]:
         """The last step's routes [rows, layers], and the log-probability of each."""
-        routes = torch.stack(self._routes, 1)
-        return routes, torch.stack(self._logits, 1).log_softmax(-1).gather(-1, routes[..., None])[..., 0]
+        routes, logits = torch.stack(self._routes, 1), torch.stack(self._noisy_logits, 1) - self._noise
+        return routes, logits.log_softmax(-1).gather(-1, routes[..., None])[..., 0]

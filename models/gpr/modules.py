@@ -21,7 +21,8 @@ from ..backbone.layers import FeedForward
 from ..backbone.prefill import Context
 from ..checkpoint import HEAD_SIZE, GPRShape
 
-CLOSED = -1e9
+CLOSED = -1e9  # Added to the score of what may not be chosen.
+NORM_EPSILON = 1e-6
 INITIAL_SHARES = (0.73, 0.17, 0.10)  # The paper's fast, perception and reasoning shares.
 
 
@@ -217,7 +218,7 @@ class RouteChoice:
 
 def normalise(states: Tensor) -> Tensor:
     """Unit scale, so that one learning rate suits every layer of every model."""
-    return F.rms_norm(states.float(), states.shape[-1:], eps=1e-6)
+    return F.rms_norm(states.float(), states.shape[-1:], eps=NORM_EPSILON)
 
 
 def look_at_images(gpr: GPRModules, contexts: Sequence[Context], device: torch.device) -> Iterator[LayerMemory]:

@@ -11,8 +11,8 @@ import torch
 
 from gpro_data.core.records import Message
 from gpro_data.core.settings import AskSettings, ImageFit
+from gpro_data.models.backbone import paged_attention
 from gpro_data.models.backbone.model import Backbone
-from gpro_data.models.backbone.paged_cache import _attend_with_log_sums
 from gpro_data.models.backbone.prefill import PromptReader
 from gpro_data.models.checkpoint import GPRShape
 from gpro_data.models.decoding.batch import Batch
@@ -196,10 +196,19 @@ def test_a_failed_recording_falls_back_to_eager_steps(policy, requests, alone, m
     assert refusing.call_count == caplog.text.count("without CUDA graphs") == 1
 
 
-def test_the_gpus_kernel_gives_the_shapes_of_the_cpus():
-    def shapes(device):
-        queries, keys = torch.zeros(5, 4, 14, 128, device=device), torch.zeros(5, 4, 128, 128, device=device)
-        mask = torch.zeros(5, 1, 1, 128, device=device)
-        return [each.shape for each in _attend_with_log_sums(queries, keys, keys, mask, 1.0)]
+def test_the_calls_of_the_gpus_kernel_decode_the_same(policy, requests, alone, monkeypatch):
+    """The CPU's fused kernel stands in for it, with the shapes and strides that torch declares for the GPU's."""
+    declared = torch.ops.aten._scaled_dot_product_efficient_attention.default
 
-    assert shapes("meta") == shapes("cpu") == [(5, 4, 14, 128), (5, 4, 14)]
+    def stand_in(queries, keys, values, mask, with_log_sums, scale):
+        assert mask.shape == (*queries.shape[:3], keys.shape[2]) and mask.stride(-1) == 1
+        shapes = declared(*(each.to("meta") for each in (queries, keys, values, mask)), with_log_sums, scale=scale)
+        attended, log_sums = (torch.empty_like(each, device="cpu") for each in shapes[:2])
+        attended[:], log_sums[..., : queries.shape[2]] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            queries, keys, values, attn_mask=mask, scale=scale
+        )
+        return attended, log_sums
+
+    monkeypatch.setattr(torch.ops.aten._scaled_dot_product_efficient_attention, "default", stand_in)
+    monkeypatch.setattr(paged_attention, "_Products", paged_attention._FusedKernel)
+    assert_same(dict(complete(Decoder(policy, 12, schedule=StepSchedule(2, 16)), requests)), alone)

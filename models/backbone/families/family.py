@@ -48,6 +48,7 @@ class Family(ABC):
     def __init__(self, model: Any, processor: Any) -> None:
         self.model, self.processor = model, processor
         self.decoder, self.config = model.get_decoder(), model.config.get_text_config()
+        self.head = model.get_output_embeddings()
 
     @abstractmethod
     def vision_encoder(self) -> nn.Module:
@@ -75,7 +76,7 @@ class Family(ABC):
         return embeddings, deep_features
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.model.lm_head(self.decoder.norm(hidden))
+        logits: Tensor = self.head(self.decoder.norm(hidden))
         return logits.float()
 
     def decoder_stack(self) -> DecoderStack:

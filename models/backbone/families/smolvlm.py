@@ -9,7 +9,9 @@ from torch import nn
 from transformers import AttentionInterface
 
 from ..attention import attend_head_by_head
+from ..packed_linear import can_pack
 from .family import Family, ImageFeatures
+from .siglip_on_cpu import run_vision_model
 
 
 class SmolVLM(Family):
@@ -23,6 +25,7 @@ class SmolVLM(Family):
         if model.device.type == "cpu" and model.dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
             AttentionInterface.register("head_by_head", attend_head_by_head)
             model.model.vision_model.config._attn_implementation = "head_by_head"
+        self._fuses = can_pack(model) and model.config.vision_config.hidden_act == "gelu_pytorch_tanh"
 
     def vision_encoder(self) -> nn.Module:
         return nn.ModuleDict({"vision_model": self.model.model.vision_model, "connector": self.model.model.connector})
@@ -32,7 +35,9 @@ class SmolVLM(Family):
             [list(images)], do_resize=False, do_image_splitting=False, return_tensors="pt"
         )
         pixels = inputs["pixel_values"][0].to(self.model.device, self.model.dtype)
-        tokens = encoder.connector(encoder.vision_model(pixels).last_hidden_state)
+        vision = encoder.vision_model
+        fuses = self._fuses and vision is self.model.model.vision_model  # And not a copy with adapters.
+        tokens = encoder.connector(run_vision_model(vision, pixels) if fuses else vision(pixels).last_hidden_state)
         side = round(tokens.shape[1] ** 0.5)
         return [ImageFeatures(each.clone(), side, side) for each in tokens]
 
