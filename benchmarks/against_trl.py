@@ -4,7 +4,9 @@
 
 Both get the same questions, each with an image that it has not seen, and the same pixels, prompt, token cap,
 temperature and grader, with 8 rollouts a question. Set-up is left out for both. TRL is first tried on one question in
-each of several settings, and then timed in the fastest. It has no KL term here, which spares it a pass that PPO makes.
+each of several settings, and then timed in the fastest. It has no KL term here, which spares it a pass that
+`--tune gpr` makes. PPO runs with the defaults of `--tune lora` and of `--tune gpr`. The first gives a question its last
+four rollouts only if its first four disagree, so both the seconds a rollout and the seconds a question are shown.
 """
 
 import argparse
@@ -25,11 +27,13 @@ import transformers
 import trl
 
 import gpro_data
+from gpro_data.core.layout import Layout
 from gpro_data.core.records import Kind, Question
 from gpro_data.data.curriculum_folder import Example
 from gpro_data.data.images.pixels import prepare_image
 from gpro_data.grading import grade
 from gpro_data.models.assistant import picture_from
+from gpro_data.models.catalog import resolve_model
 from gpro_data.models.hub import model_folder
 from gpro_data.training.distributed import ProcessGroup
 from gpro_data.training.ppo.algorithm import PPO
@@ -48,6 +52,17 @@ def read_questions(path, count):
         Question(row["question"], (str(row["answer"]),), pictures=(picture_from(path.parent / image),))
         for image, row in list(rows.items())[:count]
     ]
+
+
+def time_ppo(name, tune, questions, cap):
+    """Seconds, rollouts, and their mean length. The model is loaded afresh, so that it has seen no image."""
+    model = gpro_data.load(name, prompt="plain", max_new_tokens=cap)
+    examples = [Example(question, Kind.REASONING, question.answers) for question in questions]
+    config = gpro_data.TrainConfig(tune=tune).changed(ppo={"epochs": 1})
+    ppo = PPO(Trainer(model.policy, examples, model.settings, config, ProcessGroup()))
+    started = time.perf_counter()
+    steps = [ppo.step(step) for step in range(ppo.steps)]
+    return time.perf_counter() - started, sum(step["rollouts"] for step in steps), fmean(s["length"] for s in steps)
 
 
 def time_trl(name, ask, questions, scratch, dtype, attention, micro_batch):
@@ -112,6 +127,7 @@ def main():
     parser.add_argument("scratch", type=Path, help="a new folder")
     parser.add_argument("--questions", type=int, default=16, help="a multiple of 8")
     parser.add_argument("--cap", type=int, default=64)
+    parser.add_argument("--only-ppo", action="store_true", help="leave TRL out")
     parser.add_argument("--tiny", action="store_true", help="only check that this runs, on a tiny model")
     options = parser.parse_args()
     if options.tiny == bool(options.data):
@@ -123,22 +139,25 @@ def main():
         vars(options).update(data=data, questions=1, cap=4)
     *questions, spare = read_questions(options.data, options.questions + 1)
 
-    model = gpro_data.load(name, prompt="plain", max_new_tokens=options.cap)
-    examples = [Example(question, Kind.REASONING, ()) for question in questions]
-    ppo = PPO(Trainer(model.policy, examples, model.settings, gpro_data.TrainConfig(tune="gpr"), ProcessGroup()))
-    started = time.perf_counter()
-    steps = [ppo.step(step) for step in range(ppo.steps)]
-    ours = (time.perf_counter() - started) / sum(step["rollouts"] for step in steps)
-    print(f"PPO: {ours:.2f} s a rollout of {fmean(step['length'] for step in steps):.0f} tokens", flush=True)
+    ours = {}
+    for tune in ("lora", "gpr"):
+        seconds, rollouts, length = time_ppo(name, tune, questions, options.cap)
+        ours[tune] = seconds / rollouts, seconds / len(questions)
+        print(f"PPO, --tune {tune}: {seconds / rollouts:.3f} s each for {rollouts:.0f} rollouts of {length:.0f} tokens")
+    if options.only_ppo:
+        return
 
-    trials = {}
+    ask, trials = resolve_model(name, Layout.at(None)).asked("plain", options.cap), {}
     for setting in settings:
-        trials[setting], _ = time_trl(name, model.settings, [spare], options.scratch, *setting)
+        trials[setting], _ = time_trl(name, ask, [spare], options.scratch, *setting)
         print(f"TRL on one question, {setting}: {trials[setting]:.2f} s a rollout", flush=True)
-    theirs, length = time_trl(name, model.settings, questions, options.scratch, *min(trials, key=trials.get))
-    print(
-        f"TRL at its best: {theirs:.2f} s a rollout of {length:.0f} tokens. PPO is {theirs / ours:.1f} times as fast."
-    )
+    theirs, length = time_trl(name, ask, questions, options.scratch, *min(trials, key=trials.get))
+    print(f"TRL at its best: {theirs:.2f} s a rollout of {length:.0f} tokens")
+    for tune, (rollout, question) in ours.items():
+        print(
+            f"With --tune {tune}, PPO is {theirs / rollout:.1f} times as fast a rollout, and "
+            f"{theirs * ROLLOUTS / question:.1f} times a question."
+        )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 
 Both use the same weights, dtype, prompt, pixels, token cap and grader. Loading the model is not timed; reading
 images, grading and (for `mine`) ingesting and storing are. The job is one greedy attempt per row, then four
-sampled attempts on each failure. The greedy-only figure is the script's first phase, and a `mine` of its own.
+sampled attempts on each failure. With --greedy, the script's first phase is also set beside a `mine` of its own.
 
 `mine` encodes an image once for all its questions, so its gain differs from file to file. Quote the smallest.
 """
@@ -29,8 +29,10 @@ from gpro_data.core.layout import Layout
 from gpro_data.core.records import Picture, Question
 from gpro_data.data.images.pixels import prepare_image
 from gpro_data.grading import Outcome, grade
-from gpro_data.models.backbone import kv_cache
+from gpro_data.models.backbone.model import Backbone
+from gpro_data.models.backbone.prefill import PromptReader
 from gpro_data.models.catalog import resolve_model
+from gpro_data.models.decoding.batch import Batch
 from gpro_data.models.devices import place_model
 from gpro_data.models.hub import model_folder
 from gpro_data.prompts.templates import student_message
@@ -82,12 +84,10 @@ def generate_script(model, processor, ask, rows, batch_size):
 
 
 def timed_mine(spec, ask, data, rollouts):
-    """Seconds, failures, and the seconds inside the vision tower and the decoder's matrix products."""
+    """Seconds, failures, and the seconds inside the vision tower, the prompts' pass and the decode steps."""
     loader, parts = gpro_data.ModelLoader(), Counter()
-    family = loader.load(spec).backbone.family
-    modules = [*family.model.get_decoder().modules(), family.model.get_output_embeddings()]
-    watched = [(family, "encode", "vision tower"), (kv_cache, "attend", "decoder attention")]
-    watched += [(each, "forward", "decoder linear layers") for each in modules if isinstance(each, torch.nn.Linear)]
+    loader.load(spec)
+    watched = [(Backbone, "encode", "vision tower"), (PromptReader, "_prefill", "prompts"), (Batch, "run", "decoding")]
 
     def clocked(function, part):
         def call(*arguments, **options):
@@ -108,7 +108,7 @@ def timed_mine(spec, ask, data, rollouts):
 
 
 def compare_on(file, spec, ask, options, scratch):
-    """How many times as long `generate` takes as `mine`: for the greedy attempts alone, and for the default job."""
+    """How many times as long `generate` takes as `mine` for the default job."""
     rows = [json.loads(line) for line in file.read_text(encoding="utf-8").split("\n") if line.strip()][: options.rows]
     rows = [row | {"image": str(file.resolve().parent / row["image"])} for row in rows]
     data = write_jsonl(scratch / "chosen.jsonl", rows)
@@ -120,16 +120,16 @@ def compare_on(file, spec, ask, options, scratch):
         print("    " + ", ".join(f"{part} {spent / seconds:.1%}" for part, spent in parts.items()), flush=True)
     if options.only_mine:
         return None
-    greedy_seconds, _, _ = timed_mine(spec, ask, data, 0)
-    print(f"  mine, greedy only: {greedy_seconds:.1f} s", flush=True)
 
     placement, folder = place_model(spec), model_folder(spec.location)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=placement.dtype).to(placement.device)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     greedy, total, failures = generate_script(model, processor, ask, rows, options.batch_size)
-    print(f"  generate, greedy only: {greedy:.1f} s ({greedy / greedy_seconds:.2f} times mine's)")
     print(f"  generate, default job: {total:.1f} s, {failures} failures ({total / seconds:.2f} times mine's)")
-    return greedy / greedy_seconds, total / seconds
+    if options.greedy:
+        alone, _, _ = timed_mine(spec, ask, data, 0)
+        print(f"  greedy only: mine {alone:.1f} s, generate {greedy:.1f} s ({greedy / alone:.2f} times mine's)")
+    return total / seconds
 
 
 def main():
@@ -141,6 +141,7 @@ def main():
     parser.add_argument("--model", default="smolvlm-256m")
     parser.add_argument("--batch-size", type=int, default=16, help="sequences in one call of generate")
     parser.add_argument("--only-mine", action="store_true", help="time and profile the default job alone")
+    parser.add_argument("--greedy", action="store_true", help="also time the greedy attempts alone")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -152,8 +153,7 @@ def main():
         ask = spec.asked("plain", 4) if options.tiny else spec.ask
         ratios = [compare_on(file, spec, ask, options, scratch) for file in options.files]
     if not options.only_mine:
-        greedy, default = map(min, zip(*ratios, strict=True))
-        print(f"On every file, mine is at least {default:.2f} times as fast ({greedy:.2f} times with no rollouts).")
+        print(f"On every file, mine is at least {min(ratios):.2f} times as fast.")
 
 
 if __name__ == "__main__":
