@@ -166,7 +166,9 @@ def ragged_speed(reader, messages, ask):
     decoder, rows = roomy_decoder(Policy(reader), most), []
     for number in range(3 * most // ROLLOUTS):
         context = replace(contexts[number % len(contexts)])
-        rows += [decoder.submit(Request(context, len(rows) + n, ask.max_new_tokens, Sampling(1))) for n in range(ROLLOUTS)]
+        rows += [
+            decoder.submit(Request(context, len(rows) + n, ask.max_new_tokens, Sampling(1))) for n in range(ROLLOUTS)
+        ]
     seconds, memory = timed(lambda: drain(decoder), device)
     lengths = sorted(len(row.tokens) for row in rows)
     print(
@@ -253,7 +255,10 @@ def benchmark(size, options, device):
     backbone.stop_tokens = set(range(0, backbone.vocabulary_size, max(2, options.cap // 6)))
     checks = [("slots are live while rows wait (share that is not)", 1 - ragged_speed(reader, messages, ask), 0.1)]
     if device.type == "cuda":
-        checks += [*recovery(reader, messages[0], ask), ("steps run as CUDA graphs (failures)", CudaGraph.has_failed, 0)]
+        checks += [
+            *recovery(reader, messages[0], ask),
+            ("steps run as CUDA graphs (failures)", CudaGraph.has_failed, 0),
+        ]
     held &= report(checks)
 
     examples = [Example(question, Kind.REASONING, ()) for question in questions]
@@ -264,7 +269,8 @@ def benchmark(size, options, device):
     seconds, memory = timed(lambda: PPO(trainer).step(0), device)
     print(f"  {trainer.config.runtime}")
     print(
-        f"  PPO step, {options.questions} x 8 rollouts of up to {options.cap} tokens: {seconds:.1f} s, {memory}", flush=True
+        f"  PPO step, {options.questions} x 8 rollouts of up to {options.cap} tokens: {seconds:.1f} s, {memory}",
+        flush=True,
     )
     return held
 

@@ -134,13 +134,17 @@ def serve(
     model: Checkpoint = "latest",
     host: Annotated[str, typer.Option(help="Any but this machine's own needs GPRO_SERVER_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="A site whose pages may call it, such as http://localhost:3000. Repeatable."),
+    ] = None,
     slow_paths: SlowPaths = None,
     workspace: Workspace = None,
 ) -> None:
     """Put a checkpoint behind an OpenAI-compatible chat endpoint."""
     from ..serving.server import serve
 
-    serve(model, host=host, port=port, slow_paths=slow_paths, workspace=workspace)
+    serve(model, host=host, port=port, allow_origins=allow_origin or (), slow_paths=slow_paths, workspace=workspace)
 
 
 @app.command()

@@ -12,16 +12,20 @@ TESTS = Path(__file__).parent
 BENCHMARKS = TESTS.parent / "benchmarks"
 # Each one's arguments, and a pattern for what it must print.
 TINY_RUNS = {
-    "against_trl": ("scratch --tiny", r"PPO is [\d.]+ times as fast"),
+    "against_trl": ("scratch --tiny", r"lora, PPO is [\d.]+ times as fast.*gpr, PPO is"),
     "experiment": ("scratch charts labels --tiny STUDENT", "Plain LoRA.*Default.*Shuffled labels"),
-    "gpu": ("--sizes tiny --batches 2 --tokens 4 --questions 1 --cap 4", "(holds.*){5}PPO step, 1 x 8 rollouts"),
+    "gpu": (
+        "--sizes tiny --batches 2 --tokens 4 --questions 1 --cap 4",
+        "(holds.*){5}ragged.*holds.*PPO step, 1 x 8 rollouts",
+    ),
     "grader": ("--tiny", r"gpro-data \| 100.00% \(20/20\).*math-verify's rate"),
     "ingest": ("scratch --tiny", r"100 \| 12 \|"),
     "killed_improve": ("scratch --tiny STUDENT", "1 kills in 1 rounds.*without kills: True"),
     "large_workspace": ("scratch --tiny", "10 rows selected.*beside a slow sql"),
-    "local_mining": ("--tiny", "vision tower.*decoder attention.*2.jsonl.* [12] failures .*On every file"),
+    "local_mining": ("--tiny --greedy", "vision tower.*decoding.*2.jsonl.* [12] failures .*On every file"),
     "picture_matching": ("--tiny", "of 3 re-saved images match"),
     "ppo_alone": ("scratch --tiny", "cost weight 0.7, seed 0"),
+    "ragged_decoding": ("--tiny", "100.0% of its decoded slots"),
     "real_rows": ("--tiny", "2 of 2 right"),
     "routed_decoding": ("--tiny", "temperature 1.* times"),
     "served_mining": ("scratch --tiny", "bare loop.*mine, 16 rows"),

@@ -109,6 +109,7 @@ class RuntimeConfig(StrictModel):
 
     micro_batch_tokens: int | None = Field(default=None, gt=0)
     decode_batch_size: int | None = Field(default=None, gt=0)
+    decode_cache_gb: float | None = Field(default=None, ge=0)
     gradient_checkpointing: bool | None = None
     prompt_cache_gb: float | None = Field(default=None, ge=0)
     save_every_seconds: float = Field(default=120.0, ge=0)

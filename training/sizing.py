@@ -21,6 +21,8 @@ _USABLE_SHARE = 0.92
 _LARGEST = {"cpu": (1024, 128, 4e9), "cuda": (32768, 256, 16e9)}
 # A token of prompt that is only attended to takes about this much less memory than one that is run.
 _PROMPT_DISCOUNT = 8
+# The rest is for the pages that are allocated ahead, and for the prompts that wait.
+_DECODE_CACHE_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,10 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
     """Decoding and training take turns, so each may use all that the resident part and the cache leave."""
     prompt, response = footprint.prompt_tokens, footprint.response_tokens
     longest = pass_tokens(1, config.tune != "gpr", prompt, response)
-    # A sequence's own cache, and its share of the prompts and of the perception path's keys.
-    sequence = footprint.cached_token * (prompt + response + prompt * 5 // 8) + 2 * footprint.row_state
-    least = max(longest * footprint.recomputed_token, sequence)
+    # A prompt's keys are held twice while it is decoded, and shared by its rollouts. Few responses near the cap.
+    sequence = footprint.cached_token * (prompt + response) // 3 + 2 * footprint.row_state
+    longest_sequence = footprint.cached_token * (2 * prompt + response) + 3 * footprint.row_state
+    least = max(longest * footprint.recomputed_token, longest_sequence)
     room = _USABLE_SHARE * footprint.device_total - footprint.resident
     if room < least and config.runtime.micro_batch_tokens is None:
         advice = "Use a smaller model" if config.tune == "gpr" else "Use --tune gpr, more GPUs or a smaller model"
@@ -120,6 +123,7 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
         runtime={
             "micro_batch_tokens": max(256, min(most_tokens, int(tokens) // 256 * 256)),
             "decode_batch_size": max(1, min(most_sequences, int(room / sequence))),
+            "decode_cache_gb": round(max(0, _DECODE_CACHE_SHARE * room) / 1e9, 2),
             "gradient_checkpointing": recompute,
             "prompt_cache_gb": round(cache / 1e9, 2),
         },

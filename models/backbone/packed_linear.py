@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-_packed: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_packed: Any = WeakIdKeyDictionary()
 
 
 def can_pack(model: Any) -> bool:
-    """Packed weights are a second copy. This asks about all memory, not what is free, so that every run rounds alike."""
+    """Packed weights are a second copy. It goes by all memory, not what is free, so that all runs round alike."""
     is_native = model.device.type == "cpu" and model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     return is_native and 8 * sum(weight.nbytes for weight in model.parameters()) <= psutil.virtual_memory().total
 
@@ -25,11 +25,13 @@ class PackedLinear:
     """Linear layers of one input as one oneDNN product, with their outputs side by side."""
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
-        weight = torch.cat([linear.weight for linear in linears]).detach()
+        weight = torch.cat([linear.weight.detach() for linear in linears])
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
         self._bias = None
         if any(linear.bias is not None for linear in linears):
-            biases = [weight.new_zeros(each.out_features) if each.bias is None else each.bias for each in linears]
+            biases: list[Tensor] = [
+                weight.new_zeros(each.out_features) if each.bias is None else each.bias for each in linears
+            ]
             self._bias = torch.cat(biases).detach()
 
     @classmethod

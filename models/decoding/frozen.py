@@ -50,7 +50,7 @@ class _Product:
         self._adapters: tuple[Tensor, Tensor] | None = None
         if isinstance(layers[0], LoRALinear):
             down = torch.cat([layer.lora_A["default"].weight for layer in layers])
-            up = torch.block_diag(*(layer.lora_B["default"].weight for layer in layers))  # type: ignore[no-untyped-call]
+            up = torch.block_diag(*(layer.lora_B["default"].weight for layer in layers))
             self._adapters = down.to(dtype).T, up.to(dtype).T
         self._inputs: Tensor | None = None
 

@@ -1,8 +1,8 @@
 """The GPR modules, one token a row at a time.
 
 The same arithmetic as `modules.py`, arranged for a step, where the number of calls is the cost: projections of one
-input are merged, constants are folded into weights, and all layers share their buffers and the views of those. On a GPU nothing here waits for a
-result, and the modules run beside the FFN.
+input are merged, constants are folded into weights, and all layers share their buffers and the views of those.
+On a GPU nothing here waits for a result, and the modules run beside the FFN.
 """
 
 from collections.abc import Sequence

@@ -71,9 +71,9 @@ def test_the_chosen_settings_fit_by_the_estimate(size, gibibytes, tune, processe
     runtime, needs = fitted(size, gibibytes, tune, processes)
     token = needs.recomputed_token if runtime.gradient_checkpointing else needs.trained_token
     training = token * max(runtime.micro_batch_tokens, needs.response_tokens)
-    decoding = runtime.decode_batch_size * needs.cached_token * (needs.prompt_tokens + needs.response_tokens)
+    decoding = 1.25 * runtime.decode_cache_gb * 1e9  # With the pages that are allocated ahead.
     assert needs.resident + runtime.prompt_cache_gb * 1e9 + max(training, decoding) < 0.95 * needs.device_total
-    assert runtime.decode_batch_size >= (64 if gibibytes > 24 else 4)
+    assert runtime.decode_batch_size >= (200 if gibibytes > 24 else 12)
     assert runtime.gradient_checkpointing or gibibytes > 24 or size == "3b"
 
 

@@ -10,7 +10,7 @@ from ...core.iterables import batched
 from ...core.records import Question
 from ...data.graders import grade_response
 from ...grading import Outcome
-from ...models.backbone.prefill import Context, typical_prompt_tokens
+from ...models.backbone.prefill import Context
 from ...models.generation import Completion, Decoder, Request, Sampling, Trace, complete
 from ...models.gpr.modules import RouteChoice
 from ...models.policy import Policy
@@ -58,7 +58,9 @@ def roll_out(
                     asked.append((place, contexts[question].length))
                     yield Request(contexts[question], seed, cap, Sampling(temperature))
 
-    decoder = _decoder(trainer, Policy(trainer.reader, trainer.gpr if slow_paths else None, sample_routes), len(jobs))
+    # Sized by the settings and not by what memory is free, so that a resumed run batches, and rounds, as before.
+    runtime, policy = trainer.config.runtime, Policy(trainer.reader, trainer.gpr if slow_paths else None, sample_routes)
+    decoder = Decoder(policy, min(runtime.decode_batch_size or 1, len(jobs)), 1e9 * (runtime.decode_cache_gb or 0))
     for number, each in complete(decoder, requests()):
         place, prompt_length = asked[number]
         question = jobs[place][0]
@@ -66,13 +68,6 @@ def roll_out(
         if verdict.outcome is not Outcome.UNGRADED:
             rollouts[place] = Rollout(question, prompt_length, each.tokens, each.trace, verdict.correct, each.truncated)
     return rollouts
-
-
-def _decoder(trainer: Trainer, policy: Policy, jobs: int) -> Decoder:
-    """Sized by the settings and not by what memory is free, so that a resumed run batches, and rounds, as before."""
-    rows, ask = trainer.config.runtime.decode_batch_size or 1, trainer.ask
-    shape, tokens = policy.backbone.cache_shape, typical_prompt_tokens(ask.image_fit) * 3 // 2 + ask.max_new_tokens
-    return Decoder(policy, min(rows, jobs), rows * (tokens * shape.bytes_per_token + shape.bytes_per_row))
 
 
 def routes_taken(rollouts: Iterable[Rollout]) -> dict[str, float]:
