@@ -66,7 +66,7 @@ def test_a_checkpoint_learns_in_4_bits_and_stays_in_them(student, tmp_path, monk
     assert gpro_data.load(result.checkpoint).policy.backbone.four_bit
     data = write_jsonl(tmp_path / "test.jsonl", digit_rows(tmp_path, 3))
     gpro_data.evaluate(result.checkpoint, data=data)
-    packed = "SELECT model = ?, identity LIKE '%4 bits' FROM runs ORDER BY ALL".replace("?", f"'{student}'")
+    packed = f"SELECT model = '{student}', settings::TEXT LIKE '%in 4 bits%' FROM runs ORDER BY ALL"
     assert query(packed) == [(False, True), (True, False)], "it is compared with its base as that would be run"
     monkeypatch.setenv("GPRO_BITS", "16")
     gpro_data.evaluate(result.checkpoint, data=data)

@@ -146,7 +146,7 @@ class Gemma4(Family):
 
     def decoder_stack(self) -> DecoderStack:
         layers: list[_Layer] = []
-        last_with_keys = {}
+        last_with_keys: dict[str, int] = {}
         for number, layer in enumerate(self.decoder.layers):
             kind = layer.self_attn.layer_type
             if layer.self_attn.is_kv_shared_layer:
