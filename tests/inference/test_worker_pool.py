@@ -52,8 +52,7 @@ def test_workers_give_one_devices_results_in_every_stage_and_a_lost_one_costs_no
 
     alone = every_stage("alone")
     with monkeypatch.context() as patch, keeping_engines():
-        # Of three devices, one cannot take the model.
-        seats = [*seats_for([], 2, 1), Seat("GPU 7", {"GPRO_DEVICE": "no such device"})]
+        seats = [*seats_for([], 2, 1), Seat("GPU 7", {"PYTHONHASHSEED": "with this, Python does not start"})]
         patch.setattr(worker_pool, "seats_for", lambda *_: seats)
         patch.setenv("GPRO_WORKERS", "3")
         assert every_stage("shared") == alone
@@ -94,6 +93,14 @@ with WorkerPool(seats_for([], 2, 1), 1) as pool:
         os.killpg(process.pid, number)
         assert process.communicate()[0] == "started\n", "the script must run only once"
     wait_for(lambda: not alive(workers))
+
+
+def test_an_error_that_every_worker_meets_is_the_commands_error(tmp_path):
+    (tmp_path / "torch.py").write_text("from gpro_data import GproError\nraise GproError('Install it again.')")
+    with pytest.MonkeyPatch.context() as patch, worker_pool.WorkerPool(seats_for([], 1, 1), 1) as pool:
+        patch.syspath_prepend(tmp_path)  # Workers find modules where their parent does.
+        with pytest.raises(gpro_data.GproError, match=r"^On CPU worker 0: Install it again\.$"):
+            pool.load("any model")
 
 
 def test_a_gpu_keeps_its_name_in_its_worker(monkeypatch):
