@@ -68,7 +68,7 @@ def test_any_model_can_be_mined_and_its_reasoning_reaches_the_teacher(data, serv
 
     student = serve(lambda request: completion("\\boxed{1}", reasoning_content="It looks like one."))
     outcome = cli("mine", "--model", "lab/other-vlm", "--data", data, "--server", student.url, "--rollouts", 0)
-    assert "can be diagnosed and exported, but not trained" in outcome.err
+    assert "To train lab/other-vlm afterwards" in outcome.err
     teacher = serve(lambda request: completion(judgement(wrong_passage="looks like one")))
     gpro_data.attribute("judge", skip_audit=True, servers=[teacher.url])
     assert query("SELECT DISTINCT wrong_passage FROM attributions") == [("looks like one",)]
