@@ -22,7 +22,7 @@ from ..core.environment import read_environment
 from ..core.errors import GproError, UsageError
 from ..core.interrupts import Interrupted, stop_requests
 from ..core.layout import Layout
-from ..models.devices import pick_device
+from ..models.devices import gpus_in_use, pick_device, release_gpu_memory
 from .config import TrainConfig
 from .distributed import TIMEOUT, LostContact
 from .plan import TrainPlan, make_plan
@@ -33,18 +33,17 @@ _GRACE_SECONDS = 5
 
 
 def processes_to_start(wanted: int | None) -> int:
-    environment = read_environment()
-    if environment.world_size > 1:  # Another launcher has started them.
+    if read_environment().world_size > 1:  # Another launcher has started them.
         return 1
-    if pick_device().type == "cpu":
+    if not (available := len(gpus_in_use())):
         return wanted or 1
-    available = torch.cuda.device_count() if environment.device in (None, "cuda") else 1
     if wanted is not None and wanted > available:
         raise UsageError(f"--processes can be at most {available}, one for each GPU in use.")
     return wanted or available
 
 
 def launch(plan: TrainPlan, count: int) -> None:
+    release_gpu_memory()
     job = {
         "workspace": str(plan.layout.root),
         "model": plan.model.location,
