@@ -125,14 +125,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("scratch", type=Path, help="a new folder")
-    parser.add_argument("--questions", type=int, default=16, help="a multiple of 8")
+    parser.add_argument("--questions", type=int, default=16, help="a multiple of 16, which is a default step")
+    parser.add_argument("--trl-questions", type=int, help="time TRL on only the first so many")
+    parser.add_argument("--trl-setting", type=int, choices=range(len(TRL_SETTINGS)), help="try no other of TRL_SETTINGS")
     parser.add_argument("--cap", type=int, default=64)
     parser.add_argument("--only-ppo", action="store_true", help="leave TRL out")
     parser.add_argument("--tiny", action="store_true", help="only check that this runs, on a tiny model")
     options = parser.parse_args()
     if options.tiny == bool(options.data):
         parser.error("give either a data file or --tiny")
-    name, settings = MODEL, TRL_SETTINGS
+    if options.questions % 16:
+        parser.error("--questions must be a multiple of 16, or a step would see some images twice")
+    name, settings = MODEL, TRL_SETTINGS if options.trl_setting is None else [TRL_SETTINGS[options.trl_setting]]
     if options.tiny:
         name, settings = str(save_guessing_student(options.scratch / "student")), TRL_SETTINGS[:1]
         data = write_jsonl(options.scratch / "rows.jsonl", digit_rows(options.scratch, 2))
@@ -148,11 +152,11 @@ def main():
         return
 
     ask, trials = resolve_model(name, Layout.at(None)).asked("plain", options.cap), {}
-    for setting in settings:
+    for setting in settings:  # A lone trial still warms TRL up.
         trials[setting], _ = time_trl(name, ask, [spare], options.scratch, *setting)
         print(f"TRL on one question, {setting}: {trials[setting]:.2f} s a rollout", flush=True)
-    theirs, length = time_trl(name, ask, questions, options.scratch, *min(trials, key=trials.get))
-    print(f"TRL at its best: {theirs:.2f} s a rollout of {length:.0f} tokens")
+    theirs, length = time_trl(name, ask, questions[: options.trl_questions], options.scratch, *min(trials, key=trials.get))
+    print(f"TRL in the fastest setting tried: {theirs:.2f} s a rollout of {length:.0f} tokens")
     for tune, (rollout, question) in ours.items():
         print(
             f"With --tune {tune}, PPO is {theirs / rollout:.1f} times as fast a rollout, and "

@@ -86,7 +86,8 @@ class LocalBackend:
     def _windows(self, fit: ImageFit, tasks: Iterator[Task], preparers: ThreadPoolExecutor) -> Iterator[_Window]:
         """Always one ahead, so that a window's images are decoded while the one before is answered."""
         backbone, reader = self._policy.backbone, self._policy.reader
-        prompt_bytes = typical_prompt_tokens(fit) * backbone.cache_shape.bytes_per_token
+        shape = backbone.cache_shape
+        prompt_bytes = typical_prompt_tokens(fit) * shape.bytes_per_token + 2 * shape.bytes_per_row
         size = max(1, min(MAX_ROWS, int(WINDOW_SHARE * free_bytes(backbone.device) / prompt_bytes)))
 
         def next_window() -> _Window:

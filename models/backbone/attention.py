@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# The most attention scores that are held at once. Past this, only a fused kernel will do.
+_MOST_SCORES = 1 << 23
+
 
 class Packing:
     """Converts between padded [batch, length, ...] and packed [tokens, ...].
@@ -41,7 +44,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, s
     if keys.shape[-2] <= 3 and mask is None:  # Matrix kernels spend longer setting up than this takes.
         scores = (queries[..., None, :] * keys[..., None, :, :]).sum(-1, keepdim=True) * scale
         return (scores.softmax(-2) * values[..., None, :, :]).sum(-2)
-    if queries.device.type == "cpu" and queries.dtype != torch.float32 and torch.is_grad_enabled():
+    is_narrow_on_cpu = queries.is_cpu and queries.dtype != torch.float32
+    is_small = queries.shape[:-1].numel() * keys.shape[-2] <= _MOST_SCORES
+    if is_narrow_on_cpu and is_small and mask is not None and not torch.cpu._is_amx_tile_supported():
+        return torch.add(mask, queries @ keys.mT, alpha=scale).softmax(-1) @ values  # See `attend_head_by_head`.
+    if is_narrow_on_cpu and torch.is_grad_enabled():
         # The CPU's backward kernel is slower in bfloat16 than in float32.
         wide_mask = None if mask is None else mask.float()
         return attend(queries.float(), keys.float(), values.float(), wide_mask, scale).to(queries.dtype)

@@ -52,10 +52,12 @@ class CudaGraph:
         else:
             current, recording = torch.cuda.current_stream(), cuda_stream(torch.cuda.current_device(), "recording")
             recording.wait_stream(current)
-            with torch.cuda.stream(recording):  # This restores the stream, which a failed recording does not.
-                self._step()
-                self._record(recording)
-            current.wait_stream(recording)
+            try:
+                with torch.cuda.stream(recording):  # This restores the stream, which a failed recording does not.
+                    self._step()
+                    self._record(recording)
+            finally:
+                current.wait_stream(recording)
 
     def _record(self, stream: torch.cuda.Stream) -> None:
         graph = torch.cuda.CUDAGraph()

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from gpro_data.models.backbone.families.siglip_on_cpu import run_vision_model
+from gpro_data.models.backbone.families.siglip_on_cpu import _attend, run_vision_model
 from gpro_data.models.backbone.lora import tuned_weights, with_lora
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.packed_linear import PackedLinear
@@ -56,3 +56,11 @@ def test_the_fused_vision_layers_are_transformers():
     for name, weight in vision.named_parameters():
         weight += 0.2 * torch.randn_like(weight) * ("bias" in name)
     assert_rounding_apart(run_vision_model(vision, pixels), vision(pixels).last_hidden_state)
+
+
+@pytest.mark.parametrize("offset", [0, 30, -30])
+def test_the_vision_layers_attention_holds_for_scores_of_any_size(offset):
+    queries, keys, values = torch.randn(3, 2, 2, 9, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    queries[..., 0], keys[..., 0] = offset, 30
+    expected = torch.nn.functional.scaled_dot_product_attention(queries.float(), keys.float(), values.float())
+    assert_rounding_apart(_attend(queries, keys, values, 0.25), expected)

@@ -64,4 +64,7 @@ def test_the_attention_kernels_agree():
     queries, keys, values = torch.randn(3, 2, 4, 3, 8)
     expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, scale=0.3)
     torch.testing.assert_close(attend(queries, keys, values, None, 0.3), expected)
+    mask = torch.zeros(3, 3).masked_fill(torch.ones(3, 3).triu(1).bool(), -torch.inf)
+    narrow = attend(*(each.bfloat16() for each in (queries, keys, values, mask)), 0.3)
+    torch.testing.assert_close(narrow.float(), attend(queries, keys, values, mask, 0.3), atol=0.03, rtol=0)
     torch.testing.assert_close(attend_head_by_head(None, queries, keys, values, None, 0.3)[0].transpose(1, 2), expected)
