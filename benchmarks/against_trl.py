@@ -127,7 +127,9 @@ def main():
     parser.add_argument("scratch", type=Path, help="a new folder")
     parser.add_argument("--questions", type=int, default=16, help="a multiple of 16, which is a default step")
     parser.add_argument("--trl-questions", type=int, help="time TRL on only the first so many")
-    parser.add_argument("--trl-setting", type=int, choices=range(len(TRL_SETTINGS)), help="try no other of TRL_SETTINGS")
+    parser.add_argument(
+        "--trl-setting", type=int, choices=range(len(TRL_SETTINGS)), help="try no other of TRL_SETTINGS"
+    )
     parser.add_argument("--cap", type=int, default=64)
     parser.add_argument("--only-ppo", action="store_true", help="leave TRL out")
     parser.add_argument("--tiny", action="store_true", help="only check that this runs, on a tiny model")
@@ -155,7 +157,9 @@ def main():
     for setting in settings:  # A lone trial still warms TRL up.
         trials[setting], _ = time_trl(name, ask, [spare], options.scratch, *setting)
         print(f"TRL on one question, {setting}: {trials[setting]:.2f} s a rollout", flush=True)
-    theirs, length = time_trl(name, ask, questions[: options.trl_questions], options.scratch, *min(trials, key=trials.get))
+    theirs, length = time_trl(
+        name, ask, questions[: options.trl_questions], options.scratch, *min(trials, key=trials.get)
+    )
     print(f"TRL in the fastest setting tried: {theirs:.2f} s a rollout of {length:.0f} tokens")
     for tune, (rollout, question) in ours.items():
         print(

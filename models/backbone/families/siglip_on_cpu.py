@@ -40,5 +40,5 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tens
             torch.mm(summand, torch.mm(key, query.T, out=scores).exp2_(), out=result)
         least, most = sums[:, -1].aminmax()
         if least > 2.0**-100 and most < 2.0**100:
-            return (sums[:, :-1] / sums[:, -1:]).mT.unflatten(0, queries.shape[:2])
+            return torch.unflatten((sums[:, :-1] / sums[:, -1:]).mT, 0, queries.shape[:2])
     return F.scaled_dot_product_attention(queries, keys, values, scale=scale)
