@@ -16,8 +16,10 @@ from ..store.runs import mined_run, now
 from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
 from .audit import overrule_audit, with_audit
-from .failures import DEFAULT_LIMIT, PROBE, pending_failures, probeable_failures
-from .probes import label_by_probes, verify_labels
+from .failures import DEFAULT_LIMIT, PROBE, first_failures, pending_failures
+from .habits import count_habits
+from .probes.labelling import label_by_probes
+from .probes.verification import verify_labels
 from .teachers.job import Work
 from .teachers.labelling import Estimate, RequestOptions, label_failures
 from .teachers.recognition import recognise_teacher
@@ -33,6 +35,7 @@ class AttributeResult:
     causes: dict[str, int]
     problems: dict[str, int]
     run: RunSummary
+    habits: dict[str, int]
     trust: Trust
     agreements: list[Agreement]
     workspace_spending: float
@@ -59,7 +62,7 @@ def attribute(
     dry_run: bool = False,
     yes: bool = False,
     retry_problems: bool = False,
-    verify: bool = False,
+    verify: bool | None = None,
     skip_audit: bool = False,
     workspace: PathLike | None = None,
     loader: ModelLoader | None = None,
@@ -67,7 +70,8 @@ def attribute(
     """Label the first `limit` failures (None for all) of the latest mined model, or of `model`.
 
     Unless `yes` is set, this asks before it spends money or sends images off the machine. A teacher that has not
-    passed an audit sits a short one first, and labels nothing if it fails, unless `skip_audit` is set.
+    passed an audit sits a short one first, and labels nothing if it fails, unless `skip_audit` is set. The facts
+    that it reads are then put to the student, if that is at hand. `verify` insists on that, or leaves it out.
     """
     if limit is not None and limit < 1:
         raise UsageError("--limit must be at least 1.")
@@ -90,10 +94,10 @@ def attribute(
             overrule_audit(store, chosen)
         works = [work] if skip_audit else with_audit(store, chosen, work, options, retry_before)
         estimate = label_failures(store, chosen, works, options, loader)
-        if verify and not dry_run:
-            verify_labels(store, run, key, student_starter(store, run, (), loader))
+        if verify is not False and not dry_run:
+            verify_labels(store, run, key, student_starter(store, run, (), loader), insist=bool(verify))
     elif dry_run:
-        rows = probeable_failures(store, run.run_id, limit).total
+        rows = first_failures(store, run.run_id, limit).total
         estimate = Estimate(PROBE, "this machine", rows, 0, 0, 0.0, total_spending(store))
     elif summarise_run(store, run.run_id).failed:
         label_by_probes(store, run, limit, student_starter(store, run, servers, loader))
@@ -107,6 +111,7 @@ def attribute(
         causes=counts("cause", "attributions"),
         problems=counts("problem", "label_problems"),
         run=summarise_run(store, run.run_id),
+        habits=count_habits(store, run.run_id),
         trust=trust_in(store, run.run_id),
         agreements=agreements(store, run.run_id),
         workspace_spending=total_spending(store),

@@ -28,7 +28,7 @@ ORDER BY place, sample_id
 
 _FIRST_FAILURES = """
 SELECT sample_id FROM results
-WHERE run_id = $run_id AND result = 'failed' {condition}
+WHERE run_id = $run_id AND result = 'failed'
 ORDER BY place, sample_id LIMIT $limit
 """
 
@@ -93,13 +93,12 @@ def pending_failures(
     A problem met before the time `retry_before` counts as no outcome.
     """
     share_labels(store)  # A batch of another run may just have ended.
-    chosen = f"({_FIRST_FAILURES.format(condition='')}) {_UNLABELLED}"
+    chosen = f"({_FIRST_FAILURES}) {_UNLABELLED}"
     return _read(store, chosen, run_id=run_id, limit=limit, teacher_key=teacher_key, retry_before=retry_before)
 
 
-def probeable_failures(store: Store, run_id: str, limit: int | None) -> Failures:
-    condition = "AND sample_id IN (SELECT sample_id FROM samples WHERE len(facts) > 0 OR description IS NOT NULL)"
-    return _read(store, _FIRST_FAILURES.format(condition=condition), run_id=run_id, limit=limit)
+def first_failures(store: Store, run_id: str, limit: int | None) -> Failures:
+    return _read(store, _FIRST_FAILURES, run_id=run_id, limit=limit)
 
 
 def unlabelled_among(

@@ -51,9 +51,13 @@ def attribute(
         ),
     ] = None,
     verify: Annotated[
-        bool,
-        typer.Option("--verify", help="Check the labels by asking the student about the facts that the teacher read."),
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--verify/--no-verify",
+            help="Ask the student the facts that the teacher read, and let that correct the labels. "
+            "Default: if the student can run here.",
+        ),
+    ] = None,
     skip_audit: SkipAudit = False,
     retry_problems: RetryProblems = False,
     prompt: TeacherPrompt = None,

@@ -37,19 +37,20 @@ def _show_agreement(agreement: "Agreement") -> None:
 
 
 def show_labelled(result: "AttributeResult", workspace: Path | None) -> None:
+    from ..attribution.habits import habits_text
+
     show_causes(result.run.causes, result.trust)
     if result.causes != result.run.causes:
         own = counted(result.causes) or "no label"
-        print(f"That counts other teachers' labels and your own too. {result.teacher} alone gave {own}.\n")
+        print(f"That counts probes, other teachers and your own labels too. {result.teacher} alone gave {own}.\n")
+    if result.habits:
+        print(habits_text(result.habits))
     for agreement in result.agreements:
         _show_agreement(agreement)
     if result.problems:
         print(f"No label for {counted(result.problems)} (see the view `label_problems`; --retry-problems asks again).")
     if result.remaining:
-        advice = "Add --all to label them."
-        if result.estimate is None:
-            advice = "They have no facts or description to probe with, or are beyond --limit."
-        print(f"{result.remaining:,} of {result.run.failed:,} failures remain unlabelled. {advice}")
+        print(f"{result.remaining:,} of {result.run.failed:,} failures remain unlabelled. Add --all to label them.")
     if result.workspace_spending:
         print(f"This workspace has spent {dollars_text(result.workspace_spending)}.")
     print("Next:", command("build-curriculum", workspace))

@@ -116,13 +116,8 @@ def show_trust(trust: "Trust") -> None:
 def show_mined(result: "MineResult", workspace: Path | None) -> None:
     show_sources(result.sources)
     show_runs([result.run])
-    if not result.run.failed:
-        return
-    if any(source.probeable for source in result.sources):
+    if result.run.failed:
         print("Next:", command("attribute --teacher probe", workspace))
-    else:
-        print("Next:", command("attribute --teacher gpt-4", workspace))
-        print("Or, without labels:", command("build-curriculum", workspace))
 
 
 def show_curriculum(result: "CurriculumResult", workspace: Path | None) -> None:
@@ -188,7 +183,7 @@ def show_improved(result: "ImproveResult", workspace: Path | None) -> None:
             "reasoning errors (model-labelled)."
         )
     else:
-        print("No cause was found: probes need `facts` or a `description`, or give --teacher a model.")
+        print("No cause was found: probes could not decide these rows. A teacher may: give --teacher a model.")
     for note in (*result.trust.warnings, *result.trust.corrections):
         print(note)
     print(

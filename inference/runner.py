@@ -45,7 +45,9 @@ def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], p
         ungraded.update(answers)
         ungraded.difference_update((attempt.question.input_id, attempt.rollout) for attempt in attempts)
         if not is_evaluation:  # Which a benchmark's own rule scores.
-            greedy.update(attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY)
+            greedy.update(
+                attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY and attempt.question.answers
+            )
         if finished:
             progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from ..attribution.attribute import attribute
-from ..attribution.failures import PROBE, probeable_failures
+from ..attribution.failures import PROBE
 from ..attribution.teachers.teacher import choose_teacher
 from ..attribution.trust import Trust, trust_in
 from ..core.errors import GproError, UsageError
 from ..core.files import atomic_write
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike, Paths, as_strings
+from ..core.records import diagnosed
 from ..core.settings import read_description
 from ..curation.curriculum.build import build_curriculum
 from ..curation.mining import mine
@@ -138,10 +139,9 @@ def improve(
         log.info("Round %d of up to %d: mining and labelling.", number, rounds)
         with keeping_engines():  # Until training needs the GPUs.
             run_ids.append(run_id := mine(current, names, limit=plan.rows, **asking).run.run_id)
-            if teacher != PROBE or probeable_failures(store, run_id, 1).total:
-                attribute(
-                    teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, skip_audit=skip_audit, **shared
-                )
+            attribute(
+                teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, skip_audit=skip_audit, **shared
+            )
             curriculum = build_curriculum(model=run_id, **shared).folder
         log.info("Round %d of up to %d: training.", number, rounds)
         results.append(result := train(model=current, curriculum=curriculum, config=plan.config, **shared))
@@ -154,12 +154,12 @@ def improve(
     layout.checkpoints.set_latest(checkpoint := Path(current))
 
     log.info("Testing on rows that were not used for anything else.")
-    if teacher == PROBE and any(source.probeable for source in sources):  # For the report: which causes were fixed.
-        mine(plan.model, test_sources, held_out=True, rollouts=0, limit=plan.test_rows, **asking)
-        if probeable_failures(store, run_ids[0], 1).total:
-            attribute(PROBE, model=run_ids[0], **shared)
     limit = plan.test_rows if plan.test_rows < held_out.count else None
-    tested = evaluate(checkpoint, data=test or (), limit=limit, against=plan.model, **shared)[0]
+    with keeping_engines():
+        if teacher == PROBE and diagnosed(summarise_run(store, run_ids[0]).causes):  # To report which were fixed.
+            mine(plan.model, test_sources, held_out=True, rollouts=0, limit=plan.test_rows, **asking)
+            attribute(PROBE, model=run_ids[0], **shared)
+        tested = evaluate(checkpoint, data=test or (), limit=limit, against=plan.model, **shared)[0]
     if os.fspath(model) == LATEST_CHECKPOINT:  # From now on, that means the new checkpoint.
         plan_file.unlink()
     page = report(model=run_ids[0], workspace=layout.root)
@@ -201,7 +201,7 @@ def _announce(plan: Plan, pool: Rows, rounds: int, teacher: str, budget: float |
     seconds = plan.other_seconds + rounds * plan.round_seconds
     log.info(
         "The plan: mine %s of %s rows, label the failures with %s, and train, %s. Then test on %s other rows.",
-        *(f"{plan.rows:,}", f"{pool.count:,}", "probes where the rows allow it" if teacher == PROBE else teacher),
+        *(f"{plan.rows:,}", f"{pool.count:,}", "probes" if teacher == PROBE else teacher),
         *("once" if rounds == 1 else f"up to {rounds} times", f"{plan.test_rows:,}"),
     )
     log.info(

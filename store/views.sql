@@ -53,6 +53,22 @@ SELECT f.sample_id, f.model, r.response, f.pass_rate, f.rollouts, f.source, r.re
 FROM results f JOIN responses r USING (run_id, input_id)
 WHERE f.result = 'failed' AND r.rollout = 0;
 
+-- Wrong responses that never come to an end, or to an answer. One loops if it has said its last stretch before.
+CREATE OR REPLACE VIEW habits AS
+WITH capped AS (
+    SELECT run_id, input_id, coalesce(reasoning, '') || response AS text
+    FROM responses WHERE rollout = 0 AND finish_reason = 'length'
+), endless AS (
+    SELECT run_id, input_id, length(text) >= 48 AND contains(text[:-stretch - 1], text[-stretch:]) AS loops
+    FROM (SELECT *, least(120, length(text) // 3) AS stretch FROM capped)
+)
+SELECT
+    g.sample_id, runs.model, CASE loops WHEN true THEN 'loops' WHEN false THEN 'rambles' ELSE 'no answer' END AS habit,
+    g.cut_off, g.run_id
+FROM grades g JOIN runs USING (run_id) JOIN sample_index USING (sample_id) LEFT JOIN endless USING (run_id, input_id)
+WHERE g.rollout = 0 AND runs.purpose = 'mine'
+    AND (g.outcome = 'no_answer' OR (g.outcome = 'wrong' AND loops IS NOT NULL));
+
 CREATE OR REPLACE VIEW skipped AS
 SELECT i.sample_id, runs.model, e.reason, e.detail, i.source, i.position, e.run_id
 FROM ask_errors e JOIN runs USING (run_id) JOIN sample_index i USING (input_id)
@@ -97,10 +113,26 @@ FROM audit_results;
 
 -- The one label of each failure that later stages use: a person's, else the newest that is not 'unclear'.
 -- A label without a solution of its own borrows another teacher's. A teacher that failed its audit has no say,
--- unless the user insisted.
+-- unless the user insisted. Where putting a teacher's facts to the student shows the other cause, the probes win.
 CREATE OR REPLACE VIEW causes AS
-SELECT * REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution)
-FROM attributions ANTI JOIN (FROM audits WHERE decides AND verdict = 'failed' AND NOT overruled) USING (teacher_key)
+WITH heard AS (
+    FROM attributions ANTI JOIN (FROM audits WHERE decides AND verdict = 'failed' AND NOT overruled) USING (teacher_key)
+), corrections AS (
+    SELECT run_id, sample_id, teacher_key, v.cause AS probe_cause, v.evidence AS probe_evidence
+    FROM verifications v JOIN labels l USING (run_id, sample_id, teacher_key)
+    WHERE v.cause IN ('perception', 'reasoning') AND v.cause != l.cause
+)
+SELECT * REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution) FROM (
+    SELECT * EXCLUDE (probe_cause, probe_evidence) REPLACE (
+        coalesce(probe_cause, cause) AS cause,
+        coalesce(probe_evidence, evidence) AS evidence,
+        if(probe_cause IS NULL, subtype, NULL) AS subtype,
+        if(probe_cause IS NULL, wrong_passage, NULL) AS wrong_passage,
+        if(probe_cause IS NULL, teacher, 'probe') AS teacher,
+        if(probe_cause IS NULL, teacher_key, 'probe') AS teacher_key
+    )
+    FROM heard LEFT JOIN corrections USING (run_id, sample_id, teacher_key)
+)
 WINDOW ranked AS (
     PARTITION BY run_id, sample_id ORDER BY teacher_key != 'person', cause = 'unclear', labelled_at DESC, teacher_key
     ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING

@@ -75,7 +75,7 @@ def test_a_probe_that_asks_again_follows_the_grader(serve, query):
     assert query("SELECT cause FROM attributions") == [("perception",)]
     gpro_data.ingest(data, grader="exact")
     gpro_data.build_curriculum(targets="answers")
-    assert query("SELECT cause FROM attributions") == [("reasoning",)]
+    assert query("SELECT cause FROM attributions") == [("unclear",)]  # Now no description has ever helped it.
 
 
 def test_evaluation_keeps_each_graders_score(server):

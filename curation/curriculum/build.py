@@ -11,7 +11,7 @@ from typing import get_args
 
 import polars as pl
 
-from ...attribution.probes import update_probe_labels
+from ...attribution.probes.labelling import update_probe_labels
 from ...attribution.trust import Trust, trust_in
 from ...core.errors import GproError, RowError, UsageError
 from ...core.hashing import content_key
@@ -39,14 +39,15 @@ from .writing import Entry, export_names, graders_of, shard_names, write_curricu
 log = logging.getLogger(__name__)
 
 # A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer. So is one that
-# shows the image of a benchmark that was evaluated here. Cut-off responses and unclear failures only validate, since
-# a score without them would flatter the starting model.
+# shows the image of a benchmark that was evaluated here. Cut-off responses and failures that a teacher found unclear
+# only validate, since a score without them would flatter the starting model. Where probes do not decide, that says
+# nothing against the row, so it trains as one without a label.
 _POOL = """
 SELECT
     sample_id, pass_rate, source, group_id, teacher, teacher_key, place,
     CASE WHEN result = 'solved' THEN result WHEN cause IN ('perception', 'reasoning') THEN cause ELSE 'unlabelled' END
         AS kind,
-    result != 'cut off' AND cause IS DISTINCT FROM 'unclear' AS can_train
+    result != 'cut off' AND (cause IS DISTINCT FROM 'unclear' OR teacher_key = 'probe') AS can_train
 FROM results JOIN (SELECT sample_id, group_id FROM sample_index) USING (sample_id)
 LEFT JOIN (SELECT run_id, sample_id, cause, teacher, teacher_key FROM ({labels})) USING (run_id, sample_id)
 ANTI JOIN conflicts USING (sample_id)

@@ -6,8 +6,9 @@ evidence is pooled over questions that are worded alike.
 
 from collections.abc import Callable, Sequence
 
+from ...attribution.probes.working import is_bare
 from ...core.records import Kind, Question, Reply
-from .working import is_bare, is_right
+from .working import is_right
 
 # Leaving out working that a question needs costs far more than adding working that it does not.
 REASONING_SHARE_FOR_WORKING = 0.25
@@ -38,8 +39,11 @@ def share_among_like(evidence: Evidence, questions: Sequence[Question]) -> list[
 
 
 def fails_by_reasoning(labelled: Sequence[tuple[Question, Kind]], questions: Sequence[Question]) -> list[bool]:
-    """Whether like questions often fail by reasoning. Without labels, any may."""
-    evidence = [(q, kind is Kind.REASONING) for q, kind in labelled if kind in (Kind.PERCEPTION, Kind.REASONING)]
+    """Whether like questions often fail by reasoning. A failure without a cause counts as one that did.
+
+    Probes may decide only the mere look-ups, and those say nothing of what the other questions need.
+    """
+    evidence = [(q, kind is not Kind.PERCEPTION) for q, kind in labelled if kind is not Kind.SOLVED]
     shares = share_among_like(evidence, questions)
     return [True] * len(questions) if shares is None else [share >= REASONING_SHARE_FOR_WORKING for share in shares]
 

@@ -7,7 +7,8 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-from ...attribution.probes import checkable
+from ...attribution.probes.by_facts import checkable
+from ...attribution.probes.working import has_false_equation, is_bare
 from ...core.errors import GproError
 from ...core.interrupts import Interrupted
 from ...core.records import Fact, Kind, Question, Reply
@@ -107,7 +108,7 @@ def choose_targets(
         return [_answer(row, prompt) or _worked(row, prompt, own=True) for row in rows]
     if style == "auto":
         return _by_need(rows, mined, settings, ask)
-    is_terse = 2 * sum(working.is_bare(response) for _, response, _ in mined) > len(mined)
+    is_terse = 2 * sum(is_bare(response) for _, response, _ in mined) > len(mined)
     whole = [_worked(row, prompt, own=True) + _answer(row, prompt) * is_terse for row in rows]
     return whole if style == "whole" else [_condensed(t, row, prompt) for t, row in zip(whole, rows, strict=True)]
 
@@ -142,8 +143,8 @@ def _worked(row: Material, prompt: str, *, own: bool) -> list[Target]:
     """Responses with working. Where the student failed, its right samples may be luck, so solutions come first."""
     question, found = row.question, []
     for text, origin in ((row.teacher_solution, Origin.TEACHER), (row.data_solution, Origin.DATA)):
-        if text and not working.is_bare(text) and working.is_right(text, question):
-            is_usable = origin is Origin.DATA or not working.has_false_equation(text)
+        if text and not is_bare(text) and working.is_right(text, question):
+            is_usable = origin is Origin.DATA or not has_false_equation(text)
             found += [Target(working.in_asked_form(text, question, prompt), origin)] * is_usable
     if own and (row.kind is Kind.SOLVED or not working.can_be_guessed(question)):
         by_length = sorted(row.right_responses, key=lambda response: (len(response), response))

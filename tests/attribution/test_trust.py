@@ -75,13 +75,13 @@ def test_verify_puts_the_teachers_facts_to_the_student_and_leaves_its_labels(min
     )
     assert "judge and probes agree on 75% of 4 failures" in outcome.out
     assert query("SELECT cause, probe_cause FROM verified WHERE cause != probe_cause") == [("reasoning", "perception")]
-    assert query("SELECT count(*) FROM causes WHERE cause = 'reasoning'") == [(1,)]
+    assert query("SELECT count(*) FROM causes WHERE cause = 'reasoning'") == [(0,)]
 
 
 def test_several_teachers_are_compared_and_a_curriculum_can_follow_one(mined, serve):
     probed = gpro_data.attribute("probe")
     result = gpro_data.attribute(
-        "judge", skip_audit=True, servers=[serve(lambda request: completion(judgement("perception"))).url]
+        "judge", skip_audit=True, verify=False, servers=[serve(lambda request: completion(judgement("perception"))).url]
     )
     (agreement,) = result.agreements
     assert (agreement.first, agreement.second, agreement.kappa) == ("judge", "probe", pytest.approx(0))

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -52,6 +53,12 @@ def test_like_questions_get_like_targets_whatever_their_own_label():
 def test_without_labels_every_solution_is_learned_whole():
     rows = [Material(row.question, Kind.UNLABELLED, data_solution=row.data_solution) for row in weather(60)]
     assert origins(rows, answered(rows, "4")) == [["data"]] * 60
+
+
+def test_causes_for_the_look_ups_alone_do_not_take_the_working_from_other_rows():
+    rows = weather(160)
+    rows = [replace(row, kind=Kind.UNLABELLED) if row.kind is Kind.REASONING else row for row in rows]
+    assert origins(rows, answered(rows, "4")) == origins(weather(160), answered(rows, "4"))
 
 
 @pytest.mark.parametrize(("every", "rest"), [(4, []), (160, ["answer"])])
