@@ -22,6 +22,8 @@ from .families import ImageFeatures
 _SHARDS = 256
 # The cache never takes the last of the disk, which results and checkpoints need.
 _KEEP_FREE_BYTES = 10e9
+# Features that are made faster than this, in bytes a second, take as long to write to a shared disk as to make again.
+_WRITING_SPEED = 50e6
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,23 @@ class FeatureCache:
         with suppress(OSError, GproError):
             # This also fails if there is no workspace, as on a worker that does not share the disk.
             if room >= 0 and shutil.disk_usage(self.folder.parent).free > _KEEP_FREE_BYTES:
+                victims = _victims(path.parent, room)
+                if victims and features.nbytes > _WRITING_SPEED * seconds:
+                    return
                 about = {"rows": str(features.rows), "columns": str(features.columns), "seconds": str(seconds)}
                 about |= {"batched": ""} if features.batched else {}
                 with atomic_write(path) as draft:
-                    _evict(path.parent, room)
+                    for victim in victims:
+                        victim.unlink(missing_ok=True)
                     save_weights(draft, {"levels": torch.stack([features.tokens, *features.deep])}, about)
 
 
-def _evict(shard: Path, room: float) -> None:
+def _victims(shard: Path, room: float) -> list[Path]:
     """At random: an epoch that is larger than the cache would never hit one that drops its oldest files."""
-    sizes = {entry.path: entry.stat().st_size for entry in os.scandir(shard) if not entry.name.startswith(".")}
-    excess = sum(sizes.values()) - room
+    files = os.scandir(shard) if shard.is_dir() else ()
+    sizes = {entry.path: entry.stat().st_size for entry in files if not entry.name.startswith(".")}
+    excess, victims = sum(sizes.values()) - room, []
     while excess > 0:
         excess -= sizes.pop(victim := random.choice(list(sizes)))
-        Path(victim).unlink(missing_ok=True)
+        victims.append(Path(victim))
+    return victims

@@ -62,6 +62,9 @@ def test_it_stays_within_its_size_and_still_hits_in_an_epoch_that_is_larger(tmp_
             cache.put(picture, FIT, features, 1)
         assert sum(path.stat().st_size for path in cache.folder.glob("*/*")) <= 90_000
     assert hits > 15
+    before = set(cache.folder.glob("*/*"))
+    cache.put(Picture("quickly made", bytes), FIT, features, seconds=1e-5)
+    assert set(cache.folder.glob("*/*")) == before, "a full cache is not churned by what a GPU remakes at once"
 
 
 def test_a_damaged_file_or_another_encoder_is_a_miss(tmp_path):

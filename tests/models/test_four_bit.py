@@ -59,7 +59,7 @@ def test_a_checkpoint_learns_in_4_bits_and_stays_in_them(student, tmp_path, monk
         result = train(rows, **settings)
         with pytest.raises(UsageError, match="--tune full cannot"):
             train(rows, tune="full")
-    assert result.warm_start[3]["loss"] < result.warm_start[0]["loss"] and result.ppo
+    assert result.warm_start[2]["loss"] < result.warm_start[0]["loss"] and result.ppo
     assert read_checkpoint_description(result.checkpoint).four_bit
     assert train(rows, **settings).checkpoint == result.checkpoint, "on a larger GPU it is still the same run"
 

@@ -105,8 +105,8 @@ def setup(request, tmp_path_factory):
         chart, wide = picture(drawn.convert("RGB")), picture(noise_image(1, (170, 60)))
     messages = [
         Message("Describe the chart in detail.", (chart,)),
-        Message(" Title?\n", (chart,)),
-        Message("Write a long story about the sea, without any pictures at all."),
+        Message("Title?", (chart,)),
+        Message(" Write a long story about the sea, without any pictures at all.\n"),
         Message("How does <image> differ from <image>?", (wide, chart)),
     ]
     reader = PromptReader(Backbone(model, processor), cache_bytes=1 << 28)

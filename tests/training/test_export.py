@@ -4,6 +4,7 @@ import shutil
 import tarfile
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -38,6 +39,7 @@ from support.training import colour_questions, train, write_rows
 pytestmark = pytest.mark.usefixtures("float32")
 
 
+chart_questions = cache(check._chart_questions)
 MODELS = {
     "smolvlm": tiny_smolvlm,
     "qwen2.5": tiny_qwen,
@@ -67,6 +69,13 @@ def bases(tmp_path_factory):
         return folder
 
     return saved
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """Collecting garbage and drawing the same two charts would take half of each export's time."""
+    monkeypatch.setattr(build, "gc", SimpleNamespace(collect=lambda: 0))
+    monkeypatch.setattr(check, "_chart_questions", chart_questions)
 
 
 def small_budget(spec):
