@@ -71,13 +71,16 @@ def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loade
     """From the rows that `run` has mined, and from timing a little training on them."""
     from ..training.distributed import ProcessGroup
     from ..training.forecast import estimate_seconds
+    from ..training.plan import suited_to
     from ..training.ppo.algorithm import ppo_steps
     from ..training.trainer import Trainer
     from ..training.warm_start import warm_start_phases
 
     trial, make_question = store.rows(_TRIAL, [run.run_id, TRIAL_ROWS]), QuestionMaker(store)
     examples = [Example(make_question(row), Kind.UNLABELLED, (row["solution"] or row["response"],)) for row in trial]
-    policy = loader.load(resolve_model(run.location, store.layout).fitted_to_gpu(for_lora=config.base_tune == "lora"))
+    spec = resolve_model(run.location, store.layout).fitted_to_gpu(for_lora=config.base_tune == "lora")
+    config = suited_to(spec, config)
+    policy = loader.load(spec)
     pictures, image = list({picture for example in examples for picture in example.question.pictures}), 0.0
     for picture in pictures[:1] * 2:  # The first call is slow.
         started = time.perf_counter()

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Backbone:
-    """A stock one has no family of its own. It cannot run `embed` or `run_layers`, nor have GPR modules."""
+    """A loaded base model. A stock one runs only as a whole, so it has no `embed`, `run_layers` or GPR modules."""
 
     def __init__(self, model: Any, processor: Any) -> None:
         model.eval().requires_grad_(False)
@@ -52,13 +52,10 @@ class Backbone:
         configured = model.generation_config.eos_token_id
         others = configured if isinstance(configured, list) else [configured]
         self.stop_tokens: set[int] = {self.end_token, self.tokenizer.eos_token_id, *others} - {None}
+        placeholders = [control[token] for token in family.vision_tokens if token in control]
         # The output layer is padded past the tokenizer's last token; those ids stand for no text.
         self.banned_tokens: list[int] = [
-            *(
-                control[token]
-                for token in family.vision_tokens
-                if control.get(token, sys.maxsize) < self.vocabulary_size
-            ),
+            *(token for token in placeholders if token < self.vocabulary_size),
             *range(len(self.tokenizer), self.vocabulary_size),
         ]
         self._banned = torch.tensor(self.banned_tokens, dtype=torch.long, device=self.device)

@@ -146,6 +146,8 @@ def test_every_stage_works_with_no_extra_setting(tmp_path, query):
     student = save_guessing_student(tmp_path / "student", tiny_internvl, steps=25)
     data = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 16))
     config = gpro_data.TrainConfig().changed(warm_start={"epochs": 1}, ppo={"steps": 1, "batch_size": 2})
+    with pytest.raises(UsageError, match="Use --tune lora"):
+        gpro_data.improve(student, data, max_new_tokens=4, prompt="plain", config=QUICK)
     result = gpro_data.improve(student, data, max_new_tokens=4, prompt="plain", config=config)
     assert result.test.model.questions and query("SELECT count(*) FROM attributions")[0][0]
     checkpoint = Layout.at(None).checkpoints.latest()
