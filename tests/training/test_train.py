@@ -259,7 +259,9 @@ def test_adapters_on_the_vision_tower_learn_and_are_used_when_loaded(student, tm
     result = train(rows, tune="lora", lora_vision=True, ppo={"steps": 1})
     vision = {name: w for name, w in weights(result).items() if name.startswith("vision.") and "lora_B" in name}
     assert any("merger" in name for name in vision) and all(weight.any() for weight in vision.values())
-    base, tuned = (gpro_data.load(each).policy.backbone.encode(noise_image(0)) for each in (student, result.checkpoint))
+    base, tuned = (
+        gpro_data.load(each).policy.backbone.encode([noise_image(0)])[0] for each in (student, result.checkpoint)
+    )
     assert not torch.equal(base.tokens, tuned.tokens)
 
 
