@@ -91,7 +91,7 @@ def attribute(
             run.run_id, run.ask.image_fit, partial(pending_failures, store, run.run_id, limit, key, retry_before)
         )
         if skip_audit and not dry_run:
-            overrule_audit(store, chosen)
+            overrule_audit(store, chosen, overruled=True)
         works = [work] if skip_audit else with_audit(store, chosen, work, options, retry_before)
         estimate = label_failures(store, chosen, works, options, loader)
         if verify is not False and not dry_run:

@@ -40,6 +40,7 @@ WHERE run_id = ? AND teacher_key = ? ORDER BY place, sample_id LIMIT ?
 """
 _OUTCOMES = "SELECT sample_id, cause FROM labels WHERE run_id = ? AND teacher_key = ?"
 _STORED = "FROM audit_results WHERE teacher_key = ? AND cases_from = ?"
+_FAILED = "FROM audit_results WHERE teacher_key = ? AND verdict = 'failed' AND overruled = ?"
 
 
 class AuditFailed(GproError):
@@ -155,6 +156,7 @@ def audit_teacher(
     finally:  # What a stopped audit has shown still counts.
         if not dry_run:
             sitting.record()
+            overrule_audit(store, chosen, overruled=False)
     audit = sitting.result()
     right = {cause: Rate.of(row.get(cause, 0), sum(row.values())) for cause, row in audit.confusion.items()}
     right |= {"all": Rate.of(audit.agreed, audit.cases)} if audit.cases else {}
@@ -215,9 +217,7 @@ def with_audit(
     raise AuditFailed(teacher.name, earlier)
 
 
-def overrule_audit(store: Store, teacher: Teacher) -> None:
-    """Let the labels of a teacher that failed be used, until it fails another audit."""
-    rows = store.rows(
-        "FROM audit_results WHERE teacher_key = ? AND verdict = 'failed' AND NOT overruled", [teacher.key]
-    )
-    store.write(audit_results=[row | {"overruled": True} for row in rows])
+def overrule_audit(store: Store, teacher: Teacher, *, overruled: bool) -> None:
+    """Say whether the labels of a teacher that failed are to be used all the same."""
+    if rows := store.rows(_FAILED, [teacher.key, not overruled]):
+        store.write(audit_results=[row | {"overruled": overruled} for row in rows])

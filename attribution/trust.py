@@ -108,7 +108,7 @@ class Labeller:
 
     @property
     def standing(self) -> str:
-        """For a table's cell."""
+        """Its audits in one line."""
         if self.audits:
             return "; ".join(f"{audit.verdict}: {audit}" for audit in self.audits)
         return {PERSON: "a person's labels", PROBE: "labels by experiment"}.get(self.teacher_key, "not audited")

@@ -107,8 +107,15 @@ def show_causes(causes: Mapping[str, int], trust: "Trust") -> None:
 
 def show_trust(trust: "Trust") -> None:
     if any(each.audits or each.doubt for each in trust.labellers):
-        rows = ([each.teacher, each.standing, f"{sum(each.causes.values()):,}"] for each in trust.labellers)
-        print_table(["Labeller", "Audit (guessing scores 50%)", "Labels"], rows, left=2)
+        rows = []
+        for each in trust.labellers:
+            labels = f"{sum(each.causes.values()):,}"
+            audits = [
+                [f"{a.verdict} ({a.cases_from})", f"{a.agreed:,} of {a.cases:,}", a.accuracy or "-"]
+                for a in each.audits
+            ]
+            rows += [[each.teacher, *audit, labels] for audit in audits or [["none", "-", "-"]]]
+        print_table(["Labeller", "Audit", "Right", "Balanced accuracy", "Labels"], rows, left=2)
     if notes := [*(f"Warning: {warning}" for warning in trust.warnings), *trust.corrections]:
         print(*notes, "", sep="\n")
 

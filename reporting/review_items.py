@@ -59,7 +59,7 @@ FROM attributions
 LEFT JOIN (SELECT teacher_key, verdict, overruled FROM audits WHERE decides) USING (teacher_key)
 LEFT JOIN (SELECT run_id, sample_id, teacher_key, probe_cause FROM verified) USING (run_id, sample_id, teacher_key)
 WHERE run_id = $run_id AND list_contains($sample_ids, sample_id) AND teacher_key != 'person'
-ORDER BY NOT counts, cause = 'unclear', labelled_at DESC, teacher_key
+ORDER BY NOT counts, cause = 'unclear', verdict IS NOT DISTINCT FROM 'failed', labelled_at DESC, teacher_key
 """
 
 

@@ -113,16 +113,19 @@ FROM audit_results;
 
 -- The one label of each failure that later stages use: a person's, else the newest that is not 'unclear'.
 -- A label without a solution of its own borrows another teacher's. A teacher that failed its audit has no say,
--- unless the user insisted. Where putting a teacher's facts to the student shows the other cause, the probes win.
+-- unless the user insisted, and then only where nobody else names a cause. Where putting a teacher's facts to the
+-- student shows the other cause, the probes win.
 CREATE OR REPLACE VIEW causes AS
 WITH heard AS (
-    FROM attributions ANTI JOIN (FROM audits WHERE decides AND verdict = 'failed' AND NOT overruled) USING (teacher_key)
+    FROM attributions
+    LEFT JOIN (SELECT teacher_key, overruled FROM audits WHERE decides AND verdict = 'failed') USING (teacher_key)
+    WHERE overruled IS NOT false
 ), corrections AS (
     SELECT run_id, sample_id, teacher_key, v.cause AS probe_cause, v.evidence AS probe_evidence
     FROM verifications v JOIN labels l USING (run_id, sample_id, teacher_key)
     WHERE v.cause IN ('perception', 'reasoning') AND v.cause != l.cause
 )
-SELECT * REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution) FROM (
+SELECT * EXCLUDE (overruled) REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution) FROM (
     SELECT * EXCLUDE (probe_cause, probe_evidence) REPLACE (
         coalesce(probe_cause, cause) AS cause,
         coalesce(probe_evidence, evidence) AS evidence,
@@ -134,7 +137,8 @@ SELECT * REPLACE (first_value(solution IGNORE NULLS) OVER ranked AS solution) FR
     FROM heard LEFT JOIN corrections USING (run_id, sample_id, teacher_key)
 )
 WINDOW ranked AS (
-    PARTITION BY run_id, sample_id ORDER BY teacher_key != 'person', cause = 'unclear', labelled_at DESC, teacher_key
+    PARTITION BY run_id, sample_id
+    ORDER BY teacher_key != 'person', cause = 'unclear', overruled IS NOT NULL, labelled_at DESC, teacher_key
     ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
 )
 QUALIFY row_number() OVER ranked = 1;

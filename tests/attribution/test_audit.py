@@ -1,6 +1,7 @@
 """A teacher earns trust before its labels count."""
 
 import io
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -63,7 +64,7 @@ def test_a_teacher_that_guesses_is_stopped_with_the_evidence_and_is_not_asked_ag
         assert "Of 20 perception failures it labelled 20 reasoning" in outcome.err
     assert len(server.requests) == SHORT_AUDIT
     assert query("FROM attributions") == query("FROM stale_labels") == []
-    assert "failed: right on 20 of 40 planted cases, balanced accuracy 50% (42% to 58%)" in cli("status").out
+    assert re.search(r"judge +failed \(planted\) +20 of 40 +50% \(42% to 58%\) +0", cli("status").out)
 
     assert cli("audit-teacher", *command[1:], "--cases", 2).code == 0
     assert cli(*command).code == 1  # Two cases do not replace forty.
@@ -85,6 +86,15 @@ def test_unaudited_labels_are_flagged_and_stop_counting_if_their_teacher_then_fa
     assert (query("FROM causes"), len(query("FROM attributions"))) == ([], ROWS)
     assert f"Its {ROWS} labels are not used" in cli("status").out
     assert unaudited("judge", servers=[url]).run.causes == {"reasoning": ROWS}
+    gpro_data.audit_teacher("judge", servers=[url], cases=2)
+    assert query("FROM causes") == []
+
+
+def test_insisting_on_a_failed_teacher_displaces_no_better_label(serve, query):
+    gpro_data.attribute("good", servers=[serve(says(true_cause)).url], limit=4)
+    gpro_data.audit_teacher("bad", servers=[url := serve(always("reasoning")).url], cases=SHORT_AUDIT)
+    unaudited("bad", servers=[url])
+    assert query("SELECT teacher, count(*) FROM causes GROUP BY 1 ORDER BY 1") == [("bad", ROWS - 4), ("good", 4)]
 
 
 @pytest.mark.parametrize("batch", [False, True])
@@ -164,7 +174,7 @@ def test_a_persons_labels_score_each_teacher_and_can_audit_a_new_one(serve, cli,
     label_as_a_person(query, "SELECT sample_id, question FROM samples WHERE question NOT LIKE '% 1_?'")
     assert cli(*command).code == cli(*command).code == 0 and len(second.requests) == 10
     shown = cli("status").out
-    assert "right on 6 of 10 failures that a person labelled" in shown and "right on 10 of 10 failures" in shown
+    assert re.search(r"first +undecided \(review\) +6 of 10", shown) and re.search(r"second .* 10 of 10", shown)
 
 
 @pytest.fixture
