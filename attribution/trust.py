@@ -135,15 +135,29 @@ class Labeller:
 class Trust:
     """All that labelled a run or sat an audit, the one whose labels are used most first.
 
-    While `causes_in_doubt`, the run's counts by cause are no finding about the model.
+    While `causes_in_doubt`, the run's counts by cause are no finding about the model. Of the labels in use,
+    `decided` name a cause and `unclear` do not.
     """
 
     labellers: list[Labeller]
-    causes_in_doubt: bool
+    causes_in_doubt: bool = False
+    decided: int = 0
+    unclear: int = 0
+
+    @property
+    def is_mostly_unclear(self) -> bool:
+        """The few that were decided are then no fair sample: they may all be questions of one kind."""
+        return self.unclear > self.decided > 0
 
     @property
     def warnings(self) -> list[str]:
-        return [each.warning for each in self.labellers if each.warning]
+        warnings = [each.warning for each in self.labellers if each.warning]
+        if self.is_mostly_unclear:
+            warnings.append(
+                f"The shares are of the {self.decided:,} failures with a cause, and need not hold for the "
+                f"{self.unclear:,} unclear ones."
+            )
+        return warnings
 
     @property
     def corrections(self) -> list[str]:
@@ -168,17 +182,23 @@ def trust_in(store: Store, run_id: str | None) -> Trust:
     def counts(rows: list[Row], key: str) -> dict[str, int]:
         return dict(sorted((row["cause"], row["n"]) for row in rows if row["teacher_key"] == key))
 
-    names = {row["teacher_key"]: public_name(row["teacher"]) for row in stored + given}
+    names = {row["teacher_key"]: public_name(row["teacher"]) for row in stored + used + given}
     namesakes, found = Counter(names.values()), []
     for key, name in names.items():
         audits = [Audit.of(CaseSet.REVIEW, against_a_person[key])] if key in against_a_person else []
         audits += [Audit.of_row(row) for row in stored if row["teacher_key"] == key]
-        causes, doubt = counts(given, key), _doubt(key, audits)
+        # Probes that only overruled a teacher have no labels of their own.
+        causes, doubt = counts(given, key) or counts(used, key), _doubt(key, audits)
         corrected = (None, None) if doubt else _corrected(causes, audits)
         shown = name if namesakes[name] == 1 else f"{name} ({key})"
         found.append(Labeller(shown, key, causes, diagnosed(counts(used, key)), audits, doubt, *corrected))
-    in_doubt, in_use = sum(each.in_use for each in found if each.doubt), sum(each.in_use for each in found)
-    return Trust(sorted(found, key=lambda each: (-each.in_use, each.teacher)), in_doubt > _MOST_IN_DOUBT * in_use)
+    decided = sum(each.in_use for each in found)
+    return Trust(
+        labellers=sorted(found, key=lambda each: (-each.in_use, each.teacher)),
+        causes_in_doubt=sum(each.in_use for each in found if each.doubt) > _MOST_IN_DOUBT * decided,
+        decided=decided,
+        unclear=sum(row["n"] for row in used if row["cause"] == Cause.UNCLEAR),
+    )
 
 
 def _doubt(teacher_key: str, audits: Sequence[Audit]) -> str | None:

@@ -211,11 +211,15 @@ def show_improved(result: "ImproveResult", workspace: Path | None) -> None:
 
 
 def show_status(status: "Status") -> None:
+    from ..attribution.habits import habits_text
+
     print(f"Workspace: {status.workspace}\n")
     if status.sources:
         show_sources(status.sources)
     if status.runs:
         show_runs(status.runs)
+    if status.habits:
+        print(habits_text(status.habits), end="\n\n")
     if status.runs and status.runs[-1].causes:
         show_causes(status.runs[-1].causes, status.trust)
     else:

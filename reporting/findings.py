@@ -37,14 +37,18 @@ FROM results JOIN (SELECT run_id, input_id, tokens FROM responses WHERE rollout 
 WHERE run_id = ? AND tokens IS NOT NULL GROUP BY ALL ORDER BY ALL
 """
 
+_EXAMPLE_IDS = """
+SELECT sample_id FROM causes WHERE run_id = ? AND cause IN ('perception', 'reasoning')
+QUALIFY row_number() OVER (PARTITION BY cause ORDER BY sample_id) <= ?
+"""
+
+# A query of its own, so that only these rows' texts are read.
 _EXAMPLES = """
-WITH chosen AS (
-    SELECT run_id, sample_id, teacher_key FROM causes
-    WHERE run_id = ? AND cause IN ('perception', 'reasoning')
-    QUALIFY row_number() OVER (PARTITION BY cause ORDER BY sample_id) <= ?
-)
 SELECT cause, teacher, teacher_key, evidence, source, question, choices, answer, also_accepted, images, response
-FROM chosen JOIN labels USING (run_id, sample_id, teacher_key)
+FROM (
+    SELECT run_id, sample_id, cause, teacher, teacher_key, evidence FROM causes
+    WHERE run_id = ? AND list_contains(?, sample_id)
+)
 JOIN samples USING (sample_id) JOIN responses USING (run_id, input_id)
 WHERE rollout = 0 ORDER BY cause, sample_id
 """
@@ -152,7 +156,8 @@ def accuracy_by_length(store: Store, run_id: str) -> list[Rate]:
 def example_failures(store: Store, run_id: str) -> list[Row]:
     """By their hashes, so at random and not picked."""
     make_question = QuestionMaker(store)
-    rows = store.rows(_EXAMPLES, [run_id, EXAMPLES_PER_CAUSE])
+    ids = [row["sample_id"] for row in store.rows(_EXAMPLE_IDS, [run_id, EXAMPLES_PER_CAUSE])]
+    rows = store.rows(_EXAMPLES, [run_id, ids]) if ids else []
     return [row | {"thumbnails": _thumbnails(make_question(row))} for row in rows]
 
 

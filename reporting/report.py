@@ -9,6 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from ..attribution.agreement import agreements
+from ..attribution.habits import count_habits
 from ..attribution.mmrefine import CREDIT
 from ..attribution.trust import trust_in
 from ..core.errors import GproError, UsageError
@@ -78,6 +79,7 @@ def _mining(store: Store, model: PathLike | None) -> dict[str, Any]:
     if not runs and model is None:
         return content
     run_id = mined_run(store, model).run_id
+    summary = next(run for run in runs if run.run_id == run_id)
     names = [public_name(run.model) for run in runs]
     trust = {run.run_id: trust_in(store, run.run_id) for run in runs if run.causes or run.run_id == run_id}
     by_model = {
@@ -86,7 +88,7 @@ def _mining(store: Store, model: PathLike | None) -> dict[str, Any]:
         if run.run_id == run_id or (run.causes and not trust[run.run_id].causes_in_doubt)
     }
     return content | {
-        "run": next(run for run in runs if run.run_id == run_id),
+        "run": summary,
         "mmrefine_credit": CREDIT,
         "trust": trust[run_id],
         "causes": {
@@ -95,6 +97,10 @@ def _mining(store: Store, model: PathLike | None) -> dict[str, Any]:
             "By category": findings.causes_by(store, run_id, "category"),
         },
         "difficulty": findings.difficulty(store, run_id),
+        "habits": [
+            findings.Rate(habit.capitalize(), count, summary.failed + summary.cut_off)
+            for habit, count in count_habits(store, run_id).items()
+        ],
         "lengths": findings.accuracy_by_length(store, run_id),
         "teachers": store.rows(_TEACHERS, [run_id]),
         "spending": store.rows("FROM spending ORDER BY dollars DESC LIMIT 20"),

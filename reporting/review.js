@@ -127,12 +127,19 @@ async function move(step, signal) {
   showRow();
 }
 
+// The label that holds without the person's, as the view `causes` chooses it.
+function modelsLabel(item) {
+  const opinion = item.opinions.find((each) => each.counts);
+  const isOverruled = ["perception", "reasoning"].includes(opinion?.probe_cause) && opinion.probe_cause !== opinion.cause;
+  return isOverruled ? { cause: opinion.probe_cause, teacher: "probe" } : opinion;
+}
+
 // Never aborted: the page must learn whether it was saved.
 async function save(cause) {
   const [item, name] = [current(), rowName()];
   const body = JSON.stringify({ sample_id: item.sample_id, cause });
   await request(address("label"), { method: "POST", body }, `The change to ${name} was not saved.`);
-  const label = cause ? { cause, teacher: "person" } : item.opinions.find((each) => each.counts);
+  const label = cause ? { cause, teacher: "person" } : modelsLabel(item);
   Object.assign(item, { cause: label?.cause, teacher: label?.teacher });
   say("saved", cause ? `Saved ${name} as ${spoken(cause)}.` : `Took your label off ${name}.`);
 }
@@ -182,12 +189,15 @@ function marked(text, passage) {
   return [text.slice(0, start), element("mark", {}, passage), text.slice(start + passage.length)];
 }
 
-function opinion({ teacher, cause, subtype, evidence, facts, solution, probe_cause: probeCause, verdict: audit }) {
+function opinion({ teacher, cause, subtype, evidence, facts, solution, verdict: audit, ...probed }) {
   const verdict = spoken(cause) + (subtype ? ` (${spoken(subtype)})` : "");
   const doubt = audit === "failed" ? ", which is no better than guessing" : "";
   const parts = [element("p", {}, element("strong", {}, verdict), ` according to ${teacher}${doubt}`)];
   if (evidence) parts.push(element("p", { className: "text" }, evidence));
-  if (probeCause) parts.push(element("p", { className: "quiet" }, `Probing its facts points to ${probeCause}.`));
+  if (probed.probe_cause) {
+    const found = `Putting its facts to the student gives ${probed.probe_cause}. ${probed.probe_evidence ?? ""}`;
+    parts.push(element("p", { className: "quiet text" }, found));
+  }
   if (facts?.length) {
     const lines = facts.map(({ question, answer }) => element("li", {}, `${question} `, element("strong", {}, answer)));
     parts.push(element("h2", {}, "Facts needed"), element("ul", {}, ...lines));
@@ -240,7 +250,7 @@ async function showRow() {
   const figures = Array.from({ length: item.images }, () => element("figure", {}));
   byId("images").replaceChildren(...(figures.length ? figures : ["This question has no image."]));
   const passRate = item.pass_rate === null ? null : `pass rate ${Math.round(100 * item.pass_rate)}%`;
-  say("origin", [item.source, item.id ?? item.sample_id, passRate].filter(Boolean).join(" · "));
+  say("origin", [item.source, item.id ?? item.sample_id, passRate, item.habit].filter(Boolean).join(" · "));
   say("question", item.question);
   byId("choices").replaceChildren(...item.choices.map((choice) => element("li", {}, choice)));
   say("gold", [item.answer, ...item.also_accepted].join(", or "));

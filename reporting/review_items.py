@@ -53,14 +53,17 @@ ORDER BY page.place, sample_id
 
 _OPINIONS = """
 SELECT
-    sample_id, teacher, cause, subtype, evidence, wrong_passage, facts, solution, probe_cause, verdict,
+    sample_id, teacher, cause, subtype, evidence, wrong_passage, facts, solution, probe_cause, probe_evidence, verdict,
     coalesce(verdict != 'failed' OR overruled, true) AS counts
 FROM attributions
 LEFT JOIN (SELECT teacher_key, verdict, overruled FROM audits WHERE decides) USING (teacher_key)
-LEFT JOIN (SELECT run_id, sample_id, teacher_key, probe_cause FROM verified) USING (run_id, sample_id, teacher_key)
+LEFT JOIN (SELECT run_id, sample_id, teacher_key, probe_cause, probe_evidence FROM verified)
+    USING (run_id, sample_id, teacher_key)
 WHERE run_id = $run_id AND list_contains($sample_ids, sample_id) AND teacher_key != 'person'
 ORDER BY NOT counts, cause = 'unclear', verdict IS NOT DISTINCT FROM 'failed', labelled_at DESC, teacher_key
 """
+
+_HABITS = "SELECT sample_id, habit FROM habits WHERE run_id = $run_id AND list_contains($sample_ids, sample_id)"
 
 
 def _find(database: DuckDBPyConnection, filters: dict[str, str], name: str | None) -> str:
@@ -94,10 +97,12 @@ class ReviewItems:
             rows = fetch_rows(database, _PAGE, filters | {"start": start, "rows": count})
             sources = database.execute("SELECT source FROM sources ORDER BY added_at").fetchall()
             ids = [row["sample_id"] for row in rows]
-            opinions = fetch_rows(database, _OPINIONS, {"run_id": self._run.run_id, "sample_ids": ids}) if ids else []
+            shown = {"run_id": self._run.run_id, "sample_ids": ids}
+            opinions = fetch_rows(database, _OPINIONS, shown) if ids else []
+            habits = dict(database.execute(_HABITS, shown).fetchall()) if ids else {}
         for row in rows:
             self._shown[row["sample_id"]] = make_question(row)
-            row["images"] = len(row["images"])
+            row["images"], row["habit"] = len(row["images"]), habits.get(row["sample_id"])
             row["opinions"] = [opinion for opinion in opinions if opinion["sample_id"] == row["sample_id"]]
         return {
             "model": self._run.model,

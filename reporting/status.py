@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..attribution.habits import count_habits
 from ..attribution.trust import Trust, trust_in
 from ..core.layout import Layout, PathLike
 from ..models.checkpoint import checkpoint_history
@@ -29,7 +30,9 @@ class Status:
     schema_version: int
     sources: list[SourceSummary]
     runs: list[RunSummary]
-    trust: Trust  # In the labels of the latest run.
+    # These two are of the latest run.
+    trust: Trust
+    habits: dict[str, int]
     spending: float
     open_batches: int
     curriculum: str | None
@@ -41,12 +44,13 @@ class Status:
 def status(*, workspace: PathLike | None = None) -> Status:
     layout = Layout.at(workspace)
     sources, runs, spending, open_batches = [], [], 0.0, 0
-    trust = Trust([], causes_in_doubt=False)
+    trust, habits = Trust([]), {}
     evaluated: list[str] = []
     if layout.database.is_file():
         with store_to_read(layout) as store:
             sources, runs, spending = summarise_sources(store), summarise_runs(store), total_spending(store)
             trust = trust_in(store, runs[-1].run_id if runs else None)
+            habits = count_habits(store, runs[-1].run_id) if runs else {}
             open_batches = len(store.rows("SELECT tag FROM batches WHERE outcome IS NULL"))
             evaluated = [
                 Path(row["model"]).name for row in store.rows("FROM runs SEMI JOIN evaluations USING (run_id)")
@@ -55,7 +59,7 @@ def status(*, workspace: PathLike | None = None) -> Status:
     if not runs and not curriculum and not checkpoint:
         next_command = "mine --model MODEL" if sources else "improve --model MODEL --data FILE"
     elif runs and runs[-1].failed and not runs[-1].causes and curriculum is None and checkpoint is None:
-        next_command = "attribute --teacher TEACHER"
+        next_command = "attribute --teacher probe"
     elif curriculum is None and checkpoint is None:
         next_command = "build-curriculum"
     else:
@@ -66,6 +70,7 @@ def status(*, workspace: PathLike | None = None) -> Status:
         sources=sources,
         runs=runs,
         trust=trust,
+        habits=habits,
         spending=spending,
         open_batches=open_batches,
         curriculum=None if curriculum is None else str(curriculum),

@@ -14,6 +14,7 @@ from gpro_data.store.database import Store
 from gpro_data.store.runs import mined_run
 from support.chat_server import completion, judgement
 from support.datasets import digit_rows, write_jsonl
+from support.openai_server import PLANTED, record_of
 from support.training import train
 
 MARKUP = '<img src=x onerror="document.title=1"></dd></style><script>document.title=1</script>{{ 7*7 }}'
@@ -138,3 +139,25 @@ def test_many_categories_are_merged_and_nothing_is_lost():
     rates = perception_rates({f"c{n}": {"perception": n, "reasoning": 1, "unclear": 9} for n in range(500)})
     assert len(rates) == MAX_GROUPS and rates[-1].name == "489 others"
     assert (sum(rate.hits for rate in rates), sum(rate.total for rate in rates)) == (124_750, 125_250)
+
+
+def test_habits_are_counted_and_a_few_causes_are_no_headline(tmp_path, serve, cli):
+    def student(request):
+        if "picture a?" in request.text:
+            return completion("I look again. " * 20, finish_reason="length")
+        return completion("I cannot say." if "picture b?" in request.text else "9")
+
+    def teacher(request):
+        record = record_of(request)
+        cause = "perception" if "picture c?" in record["question"] else "unclear"
+        return completion(judgement(PLANTED.get(record["student_response"], cause)))
+
+    gpro_data.mine(
+        "m", write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 5)), servers=[serve(student).url], rollouts=0
+    )
+    gpro_data.attribute("judge", servers=[serve(teacher).url])
+    shown, page = cli("status").out, gpro_data.report().read_text()
+    assert "1 repeat themselves until the token cap, 1 end without an answer" in shown
+    assert re.search(r"Loops.*?1 of 5.*?No answer.*?1 of 5", page, re.DOTALL)
+    assert all("need not hold for the 3 unclear ones" in each for each in (shown, page))
+    assert "25% have a cause" in page and "<b>100% perception" not in page
