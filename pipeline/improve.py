@@ -34,7 +34,7 @@ from ..store.runs import mined_run
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
 from ..training.config import TrainConfig, read_config
 from ..training.run import TrainResult, train
-from .planning import TRIAL_ROWS, Plan, Rows, make_plan, measure_speeds
+from .planning import Plan, Rows, make_plan, measure_speeds, trial_rows
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ def improve(
     if plan_file.is_file():
         plan = read_description(plan_file, Plan, 1)
     else:
-        run = mined_run(store, mine(model, names, limit=TRIAL_ROWS, **asking).run.run_id)
+        run = mined_run(store, mine(model, names, limit=trial_rows(), **asking).run.run_id)
         speeds = measure_speeds(store, run, config, pool.count, shared["loader"] or ModelLoader(), gpus)
         plan = make_plan(run.location, pool, held_out, speeds, config, rounds, budget)
         with atomic_write(plan_file) as draft:

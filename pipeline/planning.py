@@ -21,7 +21,7 @@ from ..training.config import TrainConfig, with_defaults_for
 from ..training.schedule import steps_for
 
 # So many rows are mined first, to time them. They count towards the real run.
-TRIAL_ROWS = 32
+TRIAL_ROWS, _TRIAL_ROWS_A_GPU = 32, 256
 # Probes and the experiments for targets add about this much to mining.
 _AFTER_MINING = 0.5
 # The most of a budget that testing may take, and the most of a round that mining may.
@@ -67,6 +67,13 @@ class Plan(StrictModel):
     other_seconds: float  # Encoding the images, and the test.
 
 
+def trial_rows() -> int:
+    """With fewer than fill its batch, a GPU would time its longest response and not its throughput."""
+    from ..models.devices import gpus_in_use
+
+    return _TRIAL_ROWS_A_GPU * len(gpus_in_use()) or TRIAL_ROWS
+
+
 def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loader: ModelLoader, gpus: int) -> Speeds:
     """From the rows that `run` has mined, and from timing a little training on them."""
     from ..training.distributed import ProcessGroup
@@ -85,7 +92,7 @@ def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loade
     for picture in pictures[:1] * 2:  # The first call is slow.
         started = time.perf_counter()
         policy.backbone.encode([prepare_image(picture, run.ask.image_fit)])[0].tokens.cpu()
-        image = time.perf_counter() - started
+        image = (time.perf_counter() - started) / gpus
     mining = sum(row["seconds"] or 0 for row in trial)
 
     # Whole layers need a sharded copy of the model, and take about as long as adapters.
