@@ -41,6 +41,7 @@ def _decode_step_seconds(trainer: Trainer, contexts: Sequence[Context]) -> float
     backbone.stop_tokens = {-1}
     policy = Policy(trainer.reader.fork(backbone, cache_bytes=0), trainer.gpr)
     run = partial(decode, policy, contexts, range(len(contexts)), temperature=1)
+    run(max_new_tokens=1)  # Untimed: on a CPU, the first call packs the weights.
     few = schedule_for(backbone.device).check_every
     short, long = (_seconds(partial(run, max_new_tokens=steps), backbone.device) for steps in (few, 7 * few))
     return max(long - short, long / 4) / (6 * few)

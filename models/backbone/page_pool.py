@@ -61,13 +61,15 @@ class PagePool:
         self._arranged = arranged
         return list(new.values())
 
-    def fill(self, row: int, layers: Iterable[Tensor]) -> None:
-        """Store a row's whole run from each layer's keys and values, [2, heads, tokens, size]."""
+    def fill(self, row: int, parts: Sequence[Tensor]) -> None:
+        """Store a row's whole run from its consecutive parts, each [layers, 2, heads, tokens, size]."""
         pages = self.table[row][self.table[row] != _BLANK]
         places = torch.from_numpy(pages).to(self._memory.device)
-        for layer, states in zip(self._layers, layers, strict=True):
-            padded = F.pad(states, (0, 0, 0, len(pages) * self.page_tokens - states.shape[2]))
-            layer.index_copy_(1, places, padded.unflatten(2, (-1, self.page_tokens)).transpose(1, 2))
+        spare = len(pages) * self.page_tokens - sum(part.shape[3] for part in parts)
+        run = torch.cat([*parts, parts[0].new_zeros(*parts[0].shape[:3], spare, self.kind.head_size)], 3)
+        by_page = torch.unflatten(run, 3, (-1, self.page_tokens)).transpose(2, 3)
+        for layer, states in zip(self._layers, by_page, strict=True):
+            layer.index_copy_(1, places, states)
 
     def reveal(self, tokens: Tensor, asking: Tensor | None = None) -> None:
         """Let each slot see so many `tokens` [slots] of its run. A window ends at the `asking` token's place."""

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .kv_cache import CacheShape
@@ -43,8 +42,7 @@ class PagedCache:
         for kind, prompts in self._prompts.items():
             self._responses[kind].arrange(rows, room)
             for slot in prompts.arrange(copies, lengths):
-                layers = zip(*(segment.keys[kind] for segment in contexts[slot].segments), strict=True)
-                prompts.fill(slot, (torch.cat(segments, 2) for segments in layers))
+                prompts.fill(slot, [segment.keys[kind] for segment in contexts[slot].segments])
             self._attention[kind].arrange()
         self._states = {
             layer: tuple(self._memory.row_state(f"state {layer}.{n}", *size) for n, size in enumerate(sizes))

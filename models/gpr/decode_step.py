@@ -186,9 +186,9 @@ class DecodeStep:
                 summaries[slot] = torch.stack([layer.controller.image(pooled) for layer in layers])
         for slot in filter(counts.__getitem__, unseen):
             image = self._image_of(contexts[slot])
-            keys = (layer.perception.key_value(image) for layer in layers if layer.perception)
-            heads = (each.view(len(image), 2, -1, HEAD_SIZE).permute(1, 2, 0, 3) for each in keys)
-            self._images.fill(slot, (each.to(self._images.dtype) for each in heads))
+            keys = torch.stack([layer.perception.key_value(image) for layer in layers if layer.perception])
+            heads = keys.to(self._images.dtype).view(len(layers), len(image), 2, -1, HEAD_SIZE)
+            self._images.fill(slot, [heads.permute(0, 2, 3, 1, 4)])
         if self._perceives:
             self._look.arrange()
 
