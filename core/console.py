@@ -45,12 +45,17 @@ class MessageHandler(logging.Handler):
 
 
 class Progress:
-    """Counts work towards `total`. Work `done` by earlier runs does not count towards the rate."""
+    """Counts work towards `total`. Work `done` by earlier runs does not count towards the rate.
+
+    The time left is reckoned from the first result on. The wait for that one is no guide: a whole batch of images is
+    encoded before it.
+    """
 
     def __init__(self, label: str, total: int | None, *, unit: str = "rows", done: int = 0) -> None:
         self._label, self._total, self._unit = label, total, unit
         self._done = self._done_before = self._done_when_logged = done
         self._started = self._logged = time.monotonic()
+        self._first_result: tuple[float, int] | None = None  # When it came, and how much was done by then.
         self._note = ""
         self._bar = Bar(
             TextColumn("{task.description}", markup=False),
@@ -78,6 +83,8 @@ class Progress:
     def advance(self, count: int = 1, note: str = "") -> None:
         self._done += count
         self._note = note
+        if count and self._first_result is None:
+            self._first_result = time.monotonic(), self._done
         if stderr.is_interactive:
             self._bar.update(self._task, completed=self._done, state=self._state())
         elif time.monotonic() - self._logged >= LOG_EVERY_SECONDS:
@@ -88,13 +95,15 @@ class Progress:
         stderr.print(f"{self._label}: {self._state()}")
 
     def _state(self) -> str:
-        elapsed = max(time.monotonic() - self._started, 1e-6)
-        rate = (self._done - self._done_before) / elapsed
+        now = time.monotonic()
         count = f"{self._done:,}" if self._total is None else f"{self._done:,}/{self._total:,}"
-        if self._total is None or self._done >= self._total or rate == 0:
-            clock = f"{timedelta(seconds=round(elapsed))} taken"
-        else:
+        since, before = self._first_result or (now, self._done)
+        if self._total is not None and before < self._done < self._total:
+            rate = (self._done - before) / max(now - since, 1e-6)
             clock = f"{timedelta(seconds=round((self._total - self._done) / rate))} left"
+        else:
+            rate = (self._done - self._done_before) / max(now - self._started, 1e-6)
+            clock = f"{timedelta(seconds=round(now - self._started))} taken"
         speed = f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
         return ", ".join(filter(None, [f"{count} {self._unit}", speed, clock, self._note]))
 
