@@ -21,9 +21,10 @@ def planted_failures(count: int) -> Iterator[tuple[Cause, Failure]]:
     """More cases extend the same series."""
     for number, (chart, _) in enumerate(invent_charts((count + 1) // 2, _CHART_SEED)):
         question, gold, responses = _plant(chart, number % 3, random.Random(derive_seed("planted", number)))
+        draw = cache(partial(_png, chart))
         for cause in [Cause.PERCEPTION, Cause.REASONING][: count - 2 * number]:
             # Named by what is drawn, so that nothing is drawn for cases already labelled.
-            picture = Picture(content_key(vars(chart), question, responses[cause]), cache(partial(_png, chart)))
+            picture = Picture(content_key(vars(chart), question, responses[cause]), draw)
             yield cause, Failure(Question(question, (gold,), pictures=(picture,)), responses[cause])
 
 

@@ -70,7 +70,7 @@ def main():
     while (summary := improve([*arguments, scratch / "killed"], is_new)) is None:
         pass
     unbroken = scratch / ("killed" if options.tiny else "unbroken")
-    expected = improve([*arguments, unbroken], lambda stage: False)
+    expected = summary if options.tiny else improve([*arguments, unbroken], lambda stage: False)
     print(summary)
 
     statuses = [gpro_data.status(workspace=workspace) for workspace in (scratch / "killed", unbroken)]

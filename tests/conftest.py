@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -12,7 +13,7 @@ from gpro_data.cli.main import run
 from support.chat_server import ChatServer
 from support.datasets import digit_rows, write_jsonl
 from support.grader_bugs import raise_grader_bugs
-from support.quick_setup import share_duckdb_engine, share_ssl_context
+from support.quick_setup import share_ssl_context, shared_duckdb_engine
 
 # Before torch is imported: the test processes share the cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -48,10 +49,11 @@ def isolated(monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def quick_setup(monkeypatch, request):
-    """The tests of storage and of the command line, and every subprocess, connect exactly as users do."""
+    """The tests of storage and of the released formats, and every subprocess, connect exactly as users do."""
     share_ssl_context(monkeypatch)
-    if request.path.parent.name not in ("store", "cli") and request.path.stem != "test_released":
-        share_duckdb_engine(monkeypatch)
+    as_users_do = request.path.stem in ("test_store", "test_reading", "test_released")
+    with nullcontext() if as_users_do else shared_duckdb_engine(monkeypatch):
+        yield
 
 
 @pytest.fixture(autouse=True)

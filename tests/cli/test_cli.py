@@ -38,6 +38,7 @@ def test_the_demo_ends_with_causes_a_comparison_and_what_to_type(cli, monkeypatc
     """The whole loop on real weights."""
     brief = {"warm_start": {"epochs": 1}, "ppo": {"steps": 1, "batch_size": 2, "rollouts": 4}}
     monkeypatch.setattr("gpro_data.cli.improve_commands.DEMO_CONFIG", brief)
+    monkeypatch.setattr("gpro_data.cli.improve_commands.DEMO_TOKEN_CAP", 12)
     outcome = cli("demo", "--charts", 4)
     assert outcome.code == 0, outcome.err
     for expected in ("perception errors", "On 5 test questions", "95% interval", "report.html", "gpro-data improve"):

@@ -1,9 +1,6 @@
 import json
-import os
 import re
 import shutil
-
-import pytest
 
 import gpro_data
 from gpro_data.attribution.failures import PERSON, Label
@@ -41,7 +38,7 @@ SECTIONS = [
 ]
 
 
-def test_the_whole_loops_report_stands_alone_and_shows_data_as_text(student, serve, tmp_path, cli, query):
+def test_the_whole_loops_report_stands_alone_and_shows_data_as_text(student, serve, tmp_path, cli, query, browser):
     rows = [
         row | {"question": f"{row['question']} {MARKUP}", "category": f"<b>{n % 2}"}
         for n, row in enumerate(digit_rows(tmp_path, 40))
@@ -67,14 +64,8 @@ def test_the_whole_loops_report_stands_alone_and_shows_data_as_text(student, ser
     assert (outcome.code, outcome.out) == (0, "shared/page.html\n")
     assert str(tmp_path.parent) not in (tmp_path / "shared" / "page.html").read_text()
 
-    browser_path = shutil.which("chromium") or shutil.which("google-chrome")
-    if browser_path is None:
-        assert not os.environ.get("CI"), "CI must install chromium"
-        pytest.skip("needs chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        page, requested = playwright.chromium.launch(executable_path=browser_path).new_page(), []
+    with browser.new_context() as context:
+        page, requested = context.new_page(), []
         page.on("request", lambda request: requested.append(request.url))
         page.goto((tmp_path / "shared" / "page.html").as_uri())
         assert [url for url in requested if not url.startswith("data:")] == [page.url]

@@ -1,14 +1,12 @@
 import http.client
 import json
-import os
 import re
-import shutil
 import threading
 from urllib.parse import urlencode
 
 import pyarrow.parquet as pq
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import gpro_data
 from gpro_data.core.layout import Layout
@@ -113,18 +111,9 @@ def test_status_attribute_and_the_report_give_one_perception_share(server, cli, 
 
 
 @pytest.fixture
-def browser_path():
-    path = shutil.which("chromium") or shutil.which("google-chrome")
-    if path is None:
-        assert not os.environ.get("CI"), "CI must install chromium"
-        pytest.skip("needs chromium on the PATH")
-    return path
-
-
-@pytest.fixture
-def page(browser_path, server):
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser_path, args=["--disable-quic"]).new_page()
+def page(browser, server):
+    with browser.new_context() as context:
+        page = context.new_page()
         page.errors = []
         page.on("console", lambda message: page.errors.append(message.text))
         page.on("pageerror", lambda error: page.errors.append(error))
