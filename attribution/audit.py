@@ -156,7 +156,8 @@ def audit_teacher(
     finally:  # What a stopped audit has shown still counts.
         if not dry_run:
             sitting.record()
-            overrule_audit(store, chosen, overruled=False)
+    if not dry_run:
+        overrule_audit(store, chosen, overruled=False)
     audit = sitting.result()
     right = {cause: Rate.of(row.get(cause, 0), sum(row.values())) for cause, row in audit.confusion.items()}
     right |= {"all": Rate.of(audit.agreed, audit.cases)} if audit.cases else {}

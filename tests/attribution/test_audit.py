@@ -18,7 +18,7 @@ from gpro_data.core.records import Cause
 from gpro_data.store.database import Store
 from gpro_data.store.runs import mined_run
 from support.chat_server import completion, judgement, vllm_card
-from support.datasets import noise_image
+from support.datasets import digit_rows, noise_image, write_jsonl
 from support.failures import mine_failures, unaudited
 from support.openai_server import DOLLARS_EACH, MODEL, PLANTED, record_of
 
@@ -150,6 +150,14 @@ def test_a_local_teacher_is_audited_too(student, query, monkeypatch):
     with pytest.raises(gpro_data.GproError, match="no better than guessing"):
         gpro_data.attribute(str(student), prompt="simple", reply_tokens=4)
     assert query("SELECT cases_from, verdict FROM audits") == [("planted", "failed")]
+
+
+def test_improve_trains_on_no_label_of_a_teacher_that_guesses(student, serve, cli, tmp_path):
+    data, server = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 8)), serve(always("reasoning"))
+    asking = ("--prompt", "plain", "--max-new-tokens", 4, "--teacher", "judge", "--teacher-server", server.url)
+    outcome = cli("improve", "--model", student, "--data", data, *asking, "--workspace", "new")
+    assert outcome.code == 1 and "no better than guessing" in outcome.err and len(server.requests) == SHORT_AUDIT
+    assert gpro_data.status(workspace="new").curriculum is None
 
 
 def test_the_share_is_corrected_for_the_misreadings_that_a_teacher_misses(serve, cli):
