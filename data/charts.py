@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from ..core.console import Progress
 from ..core.files import atomic_write
 from ..core.hashing import derive_seed
+from ..core.layout import PathLike
 from ..core.records import Fact
 
 # What one mark of each kind of chart is called.
@@ -136,9 +137,9 @@ def draw_chart(chart: Chart, path: Path | BinaryIO) -> None:
     figure.savefig(path, format="png")
 
 
-def write_charts(file: Path, count: int, seed: int = 0) -> Path:
+def write_charts(file: PathLike, count: int, seed: int = 0) -> Path:
     """Write `count` charts beside `file`, and their questions into it as JSONL that `mine --data` reads."""
-    lines = []
+    file, lines = Path(file), []
     with Progress("Drawing", count, unit="charts") as progress:
         for number, (chart, questions) in enumerate(invent_charts(count, seed)):
             image = f"{file.stem}-images/{number:05d}.png"

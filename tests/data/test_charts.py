@@ -24,7 +24,7 @@ def test_each_answer_follows_from_its_facts_and_each_solution_is_right(seed):
 
 
 def test_every_kind_of_chart_and_question_is_written(tmp_path):
-    rows = list(map(json.loads, write_charts(tmp_path / "rows.jsonl", 4).read_text().splitlines()))
+    rows = list(map(json.loads, write_charts(str(tmp_path / "rows.jsonl"), 4).read_text().splitlines()))
     assert {chart.kind for chart, _ in invent_charts(4, 0)} == set(MARKS)
     assert {row["category"] for row in rows} == {"look-up", "counting", "comparison", "arithmetic"}
     assert len({(tmp_path / row["image"]).read_bytes() for row in rows}) == 4
