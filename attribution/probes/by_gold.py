@@ -13,9 +13,9 @@ from ...grading.quantities import Quantity, as_quantity
 from ...grading.replies import visible_part
 from ...grading.words import words
 from ..failures import Failure, Label
-from .experiment import Experiment, answer_text, look_up, quoted, read_correctly
+from .experiment import Experiment, answer_text, look_up, quoted, read_correctly, working_of
 from .wording import OneStep, one_step
-from .working import numbers_in, spelled
+from .working import numbers_in, readings, spelled
 
 
 def by_gold(failure: Failure) -> Experiment | None:
@@ -39,6 +39,12 @@ def _conclude(
             return Label(Cause.UNCLEAR, evidence=f'Asked "{question.text}", it gave no one number: {quoted(reply)}')
         values.append(Fraction(number))
     read = ", ".join(f"{name} as {spelled(value)}" for name, value in zip(step.names, values, strict=True))
+    working = working_of(failure)
+    stated = {each.number for each in readings(working)}
+    unstated = [
+        name for name, value in zip(step.names, values, strict=True) if spelled(value).lstrip("-") not in stated
+    ]
+    has_own_readings = len(stated - set(numbers_in(failure.question.text))) >= len(values)
     if step.operation and (quantity := as_quantity(gold)):
         fits = any(_is_gold(result, quantity) for result in step.operation.results(values))
         finding = f"Their {step.operation.name} is {'' if fits else 'not '}the gold, {gold}."
@@ -47,6 +53,8 @@ def _conclude(
         fits = own > max(values) if step.picks_largest else own < min(values)
         finding = f"That {'makes' if fits else 'does not make'} {gold} the answer."
     evidence = f"Asked for each value alone, it read {read}. {finding}"
+    if fits and unstated and has_own_readings:  # It can read them, but need not have done so when it failed.
+        return Label(Cause.UNCLEAR, evidence=f"{evidence} But its response does not use that value of {unstated[0]}.")
     return read_correctly(failure, evidence) if fits else Label(Cause.PERCEPTION, evidence=evidence)
 
 

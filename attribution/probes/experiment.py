@@ -84,10 +84,13 @@ def working_of(failure: Failure) -> str:
 
 
 def read_correctly(failure: Failure, evidence: str) -> Label:
-    """The label of a failure that was no misreading. It points to the false equation, if there is one."""
+    """The label of a failure that was no misreading. It points to the false equation, if there is one.
+
+    That alone shows no cause: responses that misread hold false equations nearly as often as others.
+    """
     if (found := miscalculation(working_of(failure))) is None:
         return Label(Cause.REASONING, evidence=evidence)
-    return Label(Cause.REASONING, "calculation", f"{evidence} {found}".strip(), found.sentence)
+    return Label(Cause.REASONING, "calculation", f"{evidence} {found}", found.sentence)
 
 
 def quoted(reply: Reply) -> str:

@@ -17,7 +17,7 @@ from .by_description import by_description, doubt_about_text
 from .by_facts import by_facts, checkable
 from .by_gold import by_gold
 from .by_table import by_table
-from .experiment import Experiment, StartBackend, StoredRepliesOnly, read_correctly, run_experiments
+from .experiment import Experiment, StartBackend, StoredRepliesOnly, answer_text, run_experiments
 from .second_reader import can_read_tables, tables_in
 from .tables import cells_in
 from .wording import only_looks
@@ -37,16 +37,15 @@ def design_experiment(failure: Failure, table: str, text_doubt: Callable[[], str
     if checkable(failure.facts):
         return by_facts(failure)
     grade = grade_response(question, failure.response)
-    if grade.outcome is not Outcome.WRONG:
+    if grade.outcome is Outcome.NO_ANSWER:
         return settled(Cause.UNCLEAR, "It gave no answer, so there is no mistake to trace.")
+    given = grade.extracted or failure.response[-80:]  # A user's own grader need not say what it read.
     if only_looks(question.text):
-        evidence = f"The question only asks to read or count. It answered {grade.extracted}, not {question.answers[0]}."
-        return settled(Cause.PERCEPTION, evidence)
+        wrong, gold = (answer_text(question, answer) for answer in (given, question.answers[0]))
+        return settled(Cause.PERCEPTION, f"The question only asks to read or count. It answered {wrong}, not {gold}.")
     cells = cells_in(failure.description or "") or cells_in(table)
-    if experiment := (by_table(failure, cells, grade.extracted or "") if cells else None) or by_gold(failure):
+    if experiment := (by_table(failure, cells, given) if cells else None) or by_gold(failure):
         return experiment
-    if (miscalculated := read_correctly(failure, "")).subtype:
-        return Experiment.settled(miscalculated)
     if not failure.description:
         return settled(Cause.UNCLEAR, "No probe can tell which values this question needs, or check them.")
     return settled(Cause.UNCLEAR, doubt) if (doubt := text_doubt()) else by_description(failure)
@@ -119,15 +118,14 @@ def update_probe_labels(store: Store, run: Run) -> None:
         return
     failures = list(failures_by_id(store, run.run_id, list(times)).values())
     experiments = _design(store, run, failures, StoredRepliesOnly, read_more=False)
+    labels = run_experiments(store, run, StoredRepliesOnly, experiments)
     outdated = Label(Cause.UNCLEAR, evidence="Its probes have changed. Run `gpro-data attribute --teacher probe`.")
     # Each keeps its time, or it would overrule a teacher's label that came later.
     store.write(
         labels=[
             _probe_row(run, failure, label if label.cause else outdated)
             | {"labelled_at": times[failure.question.sample_id].isoformat()}
-            for failure, label in zip(
-                failures, run_experiments(store, run, StoredRepliesOnly, experiments), strict=True
-            )
+            for failure, label in zip(failures, labels, strict=True)
             if label.cause or not checkable(failure.facts)
         ]
     )

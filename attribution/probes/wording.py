@@ -117,6 +117,8 @@ def one_step(question: str) -> OneStep | None:
     if not re.search(r" (?!of\b)[a-z]", lists[0]):  # Only commas, so these may be two clauses.
         return None
     names = tuple(name.strip('"') for name in re.findall(_NAME, lists[0]))
+    if all(name.isupper() and name.isalpha() for name in names):  # Such as AB and CD, which must be worked out.
+        return None
     rest = asking.replace(lists[0], " ")
     operations = [each for each in _OPERATIONS if re.search(rf"(?i)\b(?:{each.cue})\b", rest)]
     others = _CUES.sub(" ", rest)

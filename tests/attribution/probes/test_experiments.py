@@ -66,6 +66,7 @@ def test_only_plain_reading_or_counting_is_taken_for_a_look(question, looks):
         ("What was the total from 2015 to 2017?", None, None),
         ("What is the sum of Oak and Elm, divided by 2?", None, None),
         ("What is the difference between the highest values of Peru and Chile?", None, None),
+        ("What is the ratio of AB to CD?", None, None),
         ("What is the sum of the angles A and B?", None, None),
     ],
 )
@@ -111,7 +112,7 @@ def test_a_comparison_is_checked_against_the_readings(peru, cause, evidence):
         (MEAN, SCORES, "They are 14, 17, 21, 11. The answer is 15.75.", {}, "perception", "copies the values"),
         (MEAN, SCORES, "They are 14, 17, 17, 21, 11. The answer is 17.", {}, "reasoning", "Di is 21"),
         (("Who has the highest score?", "Di"), SCORES, "Bo", {"Bo": "17", "Di": "12"}, "perception", "(21)"),
-        (("How much does Rome show under 2020?", "68"), SALES, "47", {}, "perception", "Rome under 2020 is 68"),
+        (("How much does Rome show for 2020?", "68"), SALES, "47", {}, "perception", "Rome under 2020 is 68"),
         (("How many are at least 40?", "4"), LEAVES, "Stem 4 has 2 leaves. Answer: 3", {}, "perception", "1, 5, 5"),
         (("How many are at least 40?", "4"), LEAVES, "Stem 4 has 3 leaves. Answer: 3", {}, "reasoning", "counts 3"),
         (("What is the largest number?", "53"), LEAVES, "5", {}, "unclear", "No probe"),
@@ -142,15 +143,19 @@ def test_labelled_values_are_found_in_tables_and_statements(text, cells):
 @pytest.mark.parametrize(
     ("response", "cause", "subtype"),
     [
-        ("The sides give 7 \\times 8 = 54. The answer is 54.", "reasoning", "calculation"),
-        ("So 7 * 8 = 54. No, that is 56. Half of it is \\boxed{28}", "unclear", None),
-        ("The sides give 6 * 9 = 54. The answer is 54.", "unclear", None),
-        ("I cannot tell.", "unclear", None),
+        ("They are 7 and 8, and 7 \\times 8 = 54. The answer is 54.", "reasoning", "calculation"),
+        ("So 7 * 8 = 54. No, that is 56. Half of it is \\boxed{28}", "reasoning", None),
+        ("They are 7 and 9, and 7 * 9 = 62. The answer is 62.", "unclear", None),
     ],
 )
-def test_a_false_equation_counts_unless_it_is_put_right(response, cause, subtype):
-    label = probe("Find the area.", "56", response)
+def test_right_readings_clear_only_working_that_uses_them(response, cause, subtype):
+    label = probe("What is the product of Oak and Elm?", "56", response, Oak="7", Elm="8")
     assert (label.cause, label.subtype) == (cause, subtype)
+
+
+@pytest.mark.parametrize("response", ["The sides give 7 * 8 = 54. The answer is 54.", "I cannot tell."])
+def test_a_false_equation_or_a_missing_answer_is_no_cause_by_itself(response):
+    assert probe("Find the area.", "56", response).cause == "unclear"
 
 
 @given(st.text("0123456789 .,:|=+-?\n\ufffdPeru", max_size=60), st.text("0123456789 .,:|\n\ufffdPeru", max_size=60))
