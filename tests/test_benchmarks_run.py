@@ -25,6 +25,10 @@ TINY_RUNS = {
     "local_mining": ("--tiny --greedy", "vision tower.*decoding.*2.jsonl.* [12] failures .*On every file"),
     "picture_matching": ("--tiny", "of 3 re-saved images match"),
     "ppo_alone": ("scratch --tiny", "cost weight 0.7, seed 0"),
+    "probes": (
+        "scratch charts --tiny STUDENT",
+        r"Plain rows \| multi-step.*Probes always win.*Probing plain rows took",
+    ),
     "ragged_decoding": ("--tiny", "100.0% of its decoded slots"),
     "real_rows": ("--tiny", "2 of 2 right"),
     "routed_decoding": ("--tiny", "temperature 1.* times"),

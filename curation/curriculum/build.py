@@ -81,8 +81,11 @@ LEFT JOIN (
     WHERE run_id = $run_id AND solution IS NOT NULL AND cause IS NOT NULL AND kind != 'solved' GROUP BY sample_id
 ) USING (sample_id)
 LEFT JOIN (
-    SELECT sample_id, facts AS teacher_facts FROM labels SEMI JOIN chosen USING (sample_id, teacher_key)
-    WHERE run_id = $run_id
+    SELECT sample_id, max(facts) AS teacher_facts FROM (
+        SELECT run_id, sample_id, teacher_key, facts FROM labels
+        UNION ALL SELECT run_id, sample_id, teacher_key, facts FROM causes  -- Where probes corrected a teacher.
+    ) SEMI JOIN chosen USING (sample_id, teacher_key)
+    WHERE run_id = $run_id GROUP BY sample_id
 ) USING (sample_id)
 ORDER BY sample_id
 """
