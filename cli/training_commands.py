@@ -79,7 +79,7 @@ def train(
         ),
     ] = None,
     lora_vision: Annotated[
-        bool, typer.Option("--lora-vision", help="Put adapters on the vision tower and connector too. It is slower.")
+        bool, typer.Option("--lora-vision", help="Also adapt the end of the vision tower. It is slower.")
     ] = False,
     without: Annotated[
         list[str] | None,

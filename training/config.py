@@ -121,7 +121,7 @@ class TrainConfig(StrictModel):
     seed: int = Field(default=0, ge=0)
     tune: Method = "lora"
     lora_rank: int = Field(default=16, gt=0)
-    lora_vision: bool = False  # Adapters on the vision tower and connector too.
+    lora_vision: bool = False  # Adapters on the vision tower's last blocks and the connector too.
     without: Annotated[tuple[Ablation, ...], AfterValidator(lambda names: tuple(sorted(set(names))))] = ()
     max_gradient_norm: float = Field(default=1.0, gt=0)
     gpr: GPRConfig = GPRConfig()

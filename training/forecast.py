@@ -71,12 +71,12 @@ def estimate_seconds(trainer: Trainer, phases: Sequence[WarmStart]) -> list[floa
     fits = len(set(questions)) * sum(part.nbytes for part in segments) <= 1e9 * (config.runtime.prompt_cache_gb or 0)
     reading = 0 if fits else prompt * per_token
     if config.lora_vision:
-        reading += 4 * seeing
+        reading += 3 * seeing
 
     per_process = math.ceil((config.warm_start.batch_size or 1) / trainer.processes.size)
     row_seconds = {
         True: reading + mean * (per_token + training),
-        False: (prompt + mean) * training + 4 * seeing * config.lora_vision,
+        False: (prompt + mean) * training + 3 * seeing * config.lora_vision,
     }
     seconds = [phase.steps * per_process * row_seconds[phase.trains_gpr] for phase in phases]
     seconds[0] += (images * seeing + fits * len(set(questions)) * prompt * per_token) / trainer.processes.size

@@ -9,6 +9,7 @@ from ..core.downloads import size_text
 from ..core.errors import GproError
 from ..core.records import Route
 from ..core.settings import AskSettings
+from ..models.backbone.linears import last_vision_linears
 from ..models.backbone.model import Backbone
 from ..models.backbone.prefill import typical_prompt_tokens
 from ..models.devices import FOUR_BIT_ADVICE
@@ -58,7 +59,7 @@ def footprint(
     resident = backbone.weight_bytes + 3 * 4 * LOGITS_AT_ONCE
     resident += tuned * (16 // processes + 1 + size if config.tune == "full" else each_weight)
     if config.lora_vision:  # One image's activations, at a patch for every 14 x 14 pixels.
-        linears = (each for each in backbone.family.vision_encoder().modules() if isinstance(each, torch.nn.Linear))
+        linears = last_vision_linears(backbone.family.vision_encoder())
         resident += size * ask.image_fit.max_pixels // 14**2 * sum(e.in_features + e.out_features for e in linears)
     layer = size * (3 * backbone.ffn_size + 10 * backbone.hidden_size)
     if config.base_tune == "lora":  # Each adapter keeps its input.

@@ -4,6 +4,9 @@ from typing import Any
 
 from torch import nn
 
+# Adapters on so many blocks cut misreadings, and the backward pass stops before the rest of the tower.
+_LAST_VISION_BLOCKS = 2
+
 
 def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
     """Other subclasses, such as an expert router, do more than multiply."""
@@ -19,3 +22,11 @@ def decoder_linears(model: Any) -> dict[str, nn.Linear]:
     stacks = (each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList))
     inside = {each for layers in stacks for each in layers.modules()}
     return {name: linear for name, linear in plain_linears(model).items() if linear in inside}
+
+
+def last_vision_linears(encoder: nn.Module) -> list[nn.Linear]:
+    """Those of the vision tower's last blocks and of the connector after them. An encoder may have no blocks."""
+    modules = list(encoder.modules())
+    blocks = next((each for each in modules if isinstance(each, nn.ModuleList)), [encoder])
+    later = set(modules[modules.index(blocks[-_LAST_VISION_BLOCKS:][0]) :])
+    return [linear for linear in plain_linears(encoder).values() if linear in later]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint import Tune
-from .linears import plain_linears
+from .linears import last_vision_linears, plain_linears
 from .model import Backbone
 from .sharing import Module, fork
 
@@ -53,11 +53,11 @@ def _adapted(module: Module, linears: Iterable[nn.Linear], rank: int) -> Module:
 
 
 def with_lora(backbone: Backbone, rank: int, *, vision: bool) -> Backbone:
-    """Adapters on the decoder and, with `vision`, on the vision tower and connector. Those that it has already stay."""
+    """Adapters on the decoder and, with `vision`, on the end of the vision encoder. Those that it has already stay."""
     family = backbone.family
     return backbone.with_parts(
         _adapted(backbone.stack, family.stack_linears(vision=vision), rank),
-        _adapted(backbone.vision, plain_linears(family.vision_encoder()).values() if vision else (), rank),
+        _adapted(backbone.vision, last_vision_linears(family.vision_encoder()) if vision else (), rank),
     )
 
 

@@ -180,16 +180,16 @@ def test_adapters_compute_what_pefts_do_under_the_same_names(setup):
     weights = tuned_weights(adapted, "lora")
     for weight in weights.values():
         weight.data.normal_(std=0.1)
-    linears = [name for name, each in setup.model.model.named_modules() if isinstance(each, torch.nn.Linear)]
-    linears = [name for name in linears if "per_layer_model" not in name]  # Gemma 4 has it outside its layers.
-    stock = peft.inject_adapter_in_model(
-        peft.LoraConfig(r=4, lora_alpha=8, target_modules=linears), copy.deepcopy(setup.model)
-    )
     tower = "visual." if hasattr(setup.model.model, "visual") else ""
     names = {
         name.replace("vision.", tower, 1) if name.startswith("vision.") else f"language_model.{name}": weight
         for name, weight in weights.items()
     }
+    linears = sorted({name.partition(".lora_")[0] for name in names})
+    assert not any("patch_embedder" in name for name in linears), "or the backward pass would cross the whole tower"
+    stock = peft.inject_adapter_in_model(
+        peft.LoraConfig(r=4, lora_alpha=8, target_modules=linears), copy.deepcopy(setup.model)
+    )
     assert set(names) == {name for name, _ in stock.model.named_parameters() if ".lora_" in name}
     stock.model.load_state_dict(names, strict=False)
     with_adapters = replace(setup, model=stock, reader=setup.reader.fork(adapted))

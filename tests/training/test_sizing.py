@@ -18,6 +18,7 @@ from gpro_data.core.records import Message, Picture, Question
 from gpro_data.models import devices
 from gpro_data.models.backbone.families import ImageFeatures
 from gpro_data.models.backbone.four_bit import weight_bytes
+from gpro_data.models.backbone.lora import tuned_weights, with_lora
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.prefill import Context, PromptReader
 from gpro_data.models.catalog import resolve_model
@@ -183,6 +184,12 @@ def test_4_bits_are_chosen_where_the_gpu_is_too_small_and_lora_then_fits(
 
     monkeypatch.setenv("GPRO_BITS", "16")
     assert not spec.fitted_to_gpu(for_lora=True).four_bit
+
+
+def test_vision_adapters_cover_the_last_two_blocks_and_the_connector():
+    names = tuned_weights(with_lora(model("7b")[0], 4, vision=True), "lora")
+    parts = {tuple(name.split(".")[1:3]) for name in names if name.startswith("vision.")}
+    assert parts == {("blocks", "30"), ("blocks", "31"), ("merger", "mlp")}
 
 
 def test_what_cannot_fit_is_refused_with_advice():
