@@ -49,7 +49,7 @@ def test_mining_and_labelling_again_redo_nothing(released, model, data, serve, o
     before, held_out = Counter(query(labels)), set(query("SELECT sample_id FROM samples WHERE held_out"))
 
     mined = gpro_data.mine(model, data, servers=[student.url] * (model == SERVED), **ASKING)
-    labelled = gpro_data.attribute(MODEL, yes=True)
+    labelled = gpro_data.attribute(MODEL, yes=True, verify=False)
 
     assert sum(labelled.causes.values()) == mined.run.failed > IDENTIFYING_REQUESTS
     assert not [request for request in teacher.server.requests if request.method == "POST"]
