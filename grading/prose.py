@@ -15,6 +15,7 @@ _CONCLUDES = re.compile(
     r"|所以|因此|故|\bis (?:the )?(?:correct|right|answer)\b|\bwe (?:get|find|obtain)\b"
 )
 _CORRECTS_ITSELF = re.compile(r"(?i)^\W*(?:actually|wait|correction|no, wait|on second thought)\b")
+_CALCULATION = re.compile(r"[^=]*=[^=]*\d\)?(?: ?[*+] ?| [-/] )\(?\d[^=]*")
 
 # A sentence's claim to be the conclusion. None of it depends on whether the sentence is right.
 _REPEATS_THE_QUESTION = 2.0
@@ -49,6 +50,8 @@ def read_prose(text: str, reader: Reader, question: Question) -> Reading | None:
         # "It is 3. It is 4." and a column of options are lists, whichever entry is right.
         for index in (chosen - 1, chosen + 1):
             other = reading_of(index)
+            if other and index < chosen and _CALCULATION.fullmatch(plain(sentences[index])):
+                continue  # "x = 3 * 4" is the step before "x = 12"
             if other and not other.correct and _are_alike(sentences[chosen], reading, sentences[index], other):
                 return Reading(f"{reading.text}, {other.text}", False)
     return reading

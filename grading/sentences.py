@@ -17,7 +17,8 @@ HEDGES = re.compile(HEDGE, re.IGNORECASE)
 NO_OPTION = r"\bnone of (?:the (?:above|options|choices|answers|given|listed|provided)|these|those)\b"
 SENTENCE_END = re.compile(
     r"""(?!(?:(?<=[a-z,]\ No)|(?<=[a-z]\ no)|(?<=\(No))(?<!answer\ is\ [Nn]o)\.\ (?:[0-9]|of\b))  # route No. 14
-        (?<!\b[AP])(?<!\b(?:Mr|Dr|St|vs|sq))(?<!\b(?:Mrs|Fig|e\.g|i\.e|U\.S|U\.K))(?<!approx)\.[*"]{0,3}(?=\s|$|The\b)
+        (?<!\b[AP])(?<!\b(?:Mr|Ms|Dr|St|Mt|vs|sq))(?<!\b(?:Mrs|Fig|e\.g|i\.e|U\.S|U\.K))(?<!\bProf)(?<!approx)
+        \.[*"]{0,3}(?=\s|$|The\b)
       | (?<=\b[AP])\.(?!\ ?M\b)(?=\s|$) | (?<![0-9])!(?=\s|$) | \?(?=\s|$) | [。\n] | (?=</)""",
     re.VERBOSE,
 )

@@ -137,3 +137,26 @@ def test_any_of_several_golds_is_accepted():
     assert not grade("The sink.", "stove<AND>sink")
     assert grade("It is a bed.", ["couch", "sofa"]).outcome is Outcome.WRONG
     assert not grade("12", [])
+
+
+@pytest.mark.parametrize("name", ["Ms. Chan", "Mr. Chan", "Mt. Fuji", "Prof. Chan"])
+@pytest.mark.parametrize("offered", [True, False])
+def test_a_title_does_not_end_the_answer(name, offered):
+    choices = ["Dr. Lee", name] if offered else []
+    assert grade(f"The answer is: {name}", name, choices=choices).correct
+    assert not grade("The answer is: Dr. Lee", name, choices=choices).correct
+
+
+@pytest.mark.parametrize(
+    ("before", "right"),
+    [
+        ("$10.28 × 2", True),
+        ("30 - 9.44", True),
+        ("10 + 10.56", True),
+        ("19", False),
+        ("9 + 10 = 19", False),
+        ("3/4", False),
+    ],
+)
+def test_a_calculation_on_the_line_before_is_no_rival_answer(before, right):
+    assert grade(f"Cost = {before}\nCost = $20.56.", "20.56").correct == right
