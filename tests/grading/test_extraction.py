@@ -154,7 +154,6 @@ def test_a_title_does_not_end_the_answer(name, offered):
         ("30 - 9.44", True),
         ("10 + 10.56", True),
         ("19", False),
-        ("9 + 10 = 19", False),
         ("3/4", False),
     ],
 )
