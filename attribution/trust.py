@@ -154,7 +154,7 @@ class Trust:
         warnings = [each.warning for each in self.labellers if each.warning]
         if self.is_mostly_unclear:
             warnings.append(
-                f"The shares are of the {self.decided:,} failures with a cause, and need not hold for the "
+                f"Only {self.decided:,} failures have a cause, and they are no fair sample of the "
                 f"{self.unclear:,} unclear ones."
             )
         return warnings

@@ -23,9 +23,10 @@ CONFIG = (
     "ppo = {steps = 2, batch_size = 2}\n"
     "runtime = {save_every_seconds = 0}\n"
 )
-# The ordinary command, but every step of progress is printed.
+# The ordinary command, but it prints every step of progress, and takes a second round whatever so few rows score.
 COMMAND = (
     "import gpro_data.core.console as console; console.LOG_EVERY_SECONDS = 0; "
+    "import gpro_data.pipeline.improve as rounds; rounds._improved = lambda outcome: True; "
     "from gpro_data.cli.main import main; main()"
 )
 PART, PROGRESS = re.compile(r"Round \d+|Testing"), re.compile(r"(.+): [\d,/]+ \w+, [\d.,e+]+/s")

@@ -183,10 +183,16 @@ def show_improved(result: "ImproveResult", workspace: Path | None) -> None:
     print(f"\n{public_name(run.model)} got {run.answered - run.solved:,} of {run.answered:,} questions wrong.", end=" ")
     if result.trust.causes_in_doubt:
         print("Why is not known.")
-    elif total := diagnosed(run.causes):
-        perception = run.causes.get(Cause.PERCEPTION, 0) / total
+    elif result.trust.is_mostly_unclear:
+        perception, reasoning = (run.causes.get(cause, 0) for cause in (Cause.PERCEPTION, Cause.REASONING))
         print(
-            f"Of the {total:,} failures with a cause, {perception:.0%} were perception errors and {1 - perception:.0%} "
+            f"Why is unclear for most. {perception:,} were perception errors and {reasoning:,} reasoning errors "
+            "(model-labelled)."
+        )
+    elif total := diagnosed(run.causes):
+        share = run.causes.get(Cause.PERCEPTION, 0) / total
+        print(
+            f"Of the {total:,} failures with a cause, {share:.0%} were perception errors and {1 - share:.0%} "
             "reasoning errors (model-labelled)."
         )
     else:

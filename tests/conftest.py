@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -19,6 +20,10 @@ from support.quick_setup import share_ssl_context, shared_duckdb_engine
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tests look inside the model, so it runs in their own process, whatever GPUs or vLLM the machine has.
 os.environ |= {"GPRO_ENGINE": "builtin", "GPRO_WORKERS": "1"}
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # With torch and transformers loaded, collecting at Python's usual rate takes a third of an import.
 gc.set_threshold(50_000)

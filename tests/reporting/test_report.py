@@ -150,5 +150,5 @@ def test_habits_are_counted_and_a_few_causes_are_no_headline(tmp_path, serve, cl
     shown, page = cli("status").out, gpro_data.report().read_text()
     assert "1 repeat themselves until the token cap, 1 end without an answer" in shown
     assert re.search(r"Loops.*?1 of 5.*?No answer.*?1 of 5", page, re.DOTALL)
-    assert all("need not hold for the 3 unclear ones" in each for each in (shown, page))
+    assert all("no fair sample of the 3 unclear ones" in each for each in (shown, page))
     assert "25% have a cause" in page and "<b>100% perception" not in page
