@@ -23,7 +23,7 @@ from .config import TrainConfig, with_defaults_for
 log = logging.getLogger(__name__)
 
 # Raise this when the same settings would train other weights, so that no finished run is taken for the new one.
-ALGORITHM_VERSION = 2
+ALGORITHM_VERSION = 3
 
 
 @dataclass(frozen=True)
