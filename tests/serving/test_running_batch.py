@@ -89,10 +89,9 @@ def test_a_request_joins_the_running_batch_and_a_departed_client_leaves_it(talk,
         waiting = asyncio.create_task(reply(http, max_tokens=10**9))  # It never streams, so no write can fail.
         await text(http)
         waiting.cancel()
-        while batches[-1] > 1:  # Until the server has seen all three hang up.
-            await text(http, max_tokens=1)
-        batches.clear()
-        assert await text(http) == alone and batches == [1] * 24
+        while batches != [1] * 24:  # Until the server has seen all three hang up. Otherwise this times out.
+            batches.clear()
+            assert await text(http) == alone
 
     talk(conversation)
 
