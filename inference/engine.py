@@ -184,6 +184,11 @@ def _wants_vllm(engine: str | None) -> bool:
     return engine == VLLM
 
 
+def may_charge(mined: Run) -> bool:
+    """Whether asking the student again could cost money: it was served, and is no model that we could run here."""
+    return bool(mined.servers) and not resolve_served_model(mined.model)[1]
+
+
 def student_starter(
     store: Store, run: Run, servers: Sequence[str], loader: ModelLoader | None
 ) -> Callable[[], Backend]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...core.errors import GproError
 from ...core.interrupts import Interrupted
 from ...core.records import Cause, Fact, Reply
-from ...models.catalog import resolve_served_model
+from ...inference.engine import may_charge
 from ...store.database import Store
 from ...store.runs import Run
 from ..failures import Failure, Label, failures_by_id
@@ -37,7 +37,7 @@ def verify_labels(store: Store, run: Run, teacher_key: str, start_student: Start
     }
     if not experiments and insist:
         raise GproError("This teacher's labels hold no visual facts to verify. Use a teacher that takes --prompt full.")
-    if experiments and not insist and run.servers and not resolve_served_model(run.model)[1]:
+    if experiments and not insist and may_charge(run):
         log.info("Add --verify to check these labels by asking %s. Its server may charge for that.", run.model)
         return
     try:

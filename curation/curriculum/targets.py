@@ -14,9 +14,8 @@ from ...core.interrupts import Interrupted
 from ...core.records import Fact, Kind, Question, Reply
 from ...core.settings import AskSettings
 from ...data.curriculum_folder import TargetStyle
-from ...inference.engine import student_starter
+from ...inference.engine import may_charge, student_starter
 from ...inference.runner import replies_to
-from ...models.catalog import resolve_served_model
 from ...models.loader import ModelLoader
 from ...prompts.templates import builtin_template, render
 from ...store.database import Store
@@ -74,8 +73,7 @@ class Student:
     def __init__(self, store: Store, run: Run, loader: ModelLoader | None) -> None:
         self._store, self._run = store, run
         self._start = cache(student_starter(store, run, (), loader))
-        # Any other served model may charge for requests, which nobody has agreed to here.
-        self._in_reach = not run.servers or resolve_served_model(run.model)[1]
+        self._in_reach = not may_charge(run)  # Nobody has agreed to pay here.
         self.was_missed = False
 
     def ask(self, questions: Sequence[Question], settings: AskSettings, label: str) -> dict[str, Reply]:
