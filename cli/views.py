@@ -24,6 +24,7 @@ _ORIGINS = {
     "teacher": "The teacher's solution",
     "data": "The data's solution",
     "student": "The student's own right working",
+    "mended student": "The student's working, with its last result put right",
     "hinted student": "The student's working, given the gold as a hint",
     "reading": "A short reading of the answer",
     "answer": "The answer alone",

@@ -54,9 +54,13 @@ def spelled(value: Real) -> str:
 
 def sentences_in(text: str) -> list[str]:
     """All of them, as written, but for the numbers of steps."""
-    ends = [found.end() for found in SENTENCE_END.finditer(text)]
-    pieces = (text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
+    pieces = (text[start:end] for start, end in sentence_spans(text))
     return [sentence for piece in pieces if (sentence := _STEP_LABEL.sub("", piece).strip())]
+
+
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    bounds = [0, *(found.end() for found in SENTENCE_END.finditer(text)), len(text)]
+    return [(start, end) for start, end in itertools.pairwise(bounds) if text[start:end].strip()]
 
 
 def false_equations(passage: str) -> Iterator[FalseEquation]:
@@ -68,6 +72,13 @@ def false_equations(passage: str) -> Iterator[FalseEquation]:
             errors = (abs(left.value * scale - right.value) for scale in (1, 100, 0.01))
             if next(errors) >= 10**-right.decimals and not ("%" in text and min(errors) < 10**-right.decimals):
                 yield FalseEquation(text[left.start : right.end], left.value, passage)
+
+
+def closing_calculation(text: str) -> Real | None:
+    """What the plain arithmetic that the text ends with comes to."""
+    text = plain(tidy(text).replace("$", "")).rstrip()
+    last = next((each for each in find_quantities(text) if each.end == len(text)), None)
+    return last.value if last is not None and last.unworked else None
 
 
 def has_false_equation(passage: str) -> bool:

@@ -39,15 +39,15 @@ from .writing import Entry, export_names, graders_of, shard_names, write_curricu
 log = logging.getLogger(__name__)
 
 # A row whose gold is contradicted elsewhere is left out: one of the two would reward a wrong answer. So is one that
-# shows the image of a benchmark that was evaluated here. Cut-off responses and failures that a teacher found unclear
-# only validate, since a score without them would flatter the starting model. Where probes do not decide, that says
-# nothing against the row, so it trains as one without a label.
+# shows the image of a benchmark that was evaluated here. Failures that a teacher found unclear only validate, since
+# a score without them would flatter the starting model. Where probes do not decide, or the response was cut off, that
+# says nothing against the row, so it trains as one without a label.
 _POOL = """
 SELECT
     sample_id, pass_rate, source, group_id, teacher, teacher_key, place,
     CASE WHEN result = 'solved' THEN result WHEN cause IN ('perception', 'reasoning') THEN cause ELSE 'unlabelled' END
         AS kind,
-    result != 'cut off' AND (cause IS DISTINCT FROM 'unclear' OR teacher_key = 'probe') AS can_train
+    cause IS DISTINCT FROM 'unclear' OR teacher_key = 'probe' AS can_train
 FROM results JOIN (SELECT sample_id, group_id FROM sample_index) USING (sample_id)
 LEFT JOIN (SELECT run_id, sample_id, cause, teacher, teacher_key FROM ({labels})) USING (run_id, sample_id)
 ANTI JOIN conflicts USING (sample_id)
@@ -71,6 +71,10 @@ FROM samples JOIN chosen USING (sample_id, source, group_id)
 LEFT JOIN (
     SELECT sample_id, list(response) AS right_responses FROM attempts SEMI JOIN chosen USING (sample_id)
     WHERE run_id = $run_id AND correct AND finish_reason = 'stop' GROUP BY ALL
+) USING (sample_id)
+LEFT JOIN (
+    SELECT sample_id, list(response) AS wrong_responses FROM attempts SEMI JOIN chosen USING (sample_id)
+    WHERE run_id = $run_id AND NOT correct AND contains(response, '=') GROUP BY ALL
 ) USING (sample_id)
 LEFT JOIN (
     SELECT
@@ -308,6 +312,7 @@ def _entries(
             row["teacher_solution"],
             row["solution"],
             [Fact(**fact) for fact in row["facts"] or row["teacher_facts"] or ()],
+            row["wrong_responses"] or (),
         )
         for row in rows
         if row["side"] == "train"

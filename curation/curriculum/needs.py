@@ -5,16 +5,18 @@ evidence is pooled over questions that are worded alike.
 """
 
 from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from ...attribution.probes.working import is_bare
 from ...core.records import Kind, Question, Reply
-from .working import is_right
+from .working import can_be_guessed, is_right
 
 # Leaving out working that a question needs costs far more than adding working that it does not.
 REASONING_SHARE_FOR_WORKING = 0.25
 # With less evidence, wording cannot be told from chance, and all questions are treated alike.
 _EVIDENCE_FOR_WORDING = 40
 _LEAST_EVIDENCE = 10
+_ABOVE_CHANCE = 0.1
 # Words, and single Chinese or Japanese characters. Numbers say nothing of what is asked.
 _WORD = r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+"
 
@@ -71,3 +73,9 @@ def working_helps(
             evidence.append((question, right and not is_bare(response)))
     shares = share_among_like(evidence, questions) if brief else None
     return [True] * len(questions) if shares is None else [share >= 0.5 for share in shares]
+
+
+def only_guesses(mined: Sequence[tuple[Question, str, bool]]) -> bool:
+    """Whether the student does hardly better than chance where it can guess."""
+    gains = [right - 1 / (len(question.choices) or 2) for question, _, right in mined if can_be_guessed(question)]
+    return len(gains) >= _LEAST_EVIDENCE and fmean(gains) < _ABOVE_CHANCE

@@ -21,7 +21,7 @@ from ...prompts.templates import builtin_template, render
 from ...store.database import Store
 from ...store.runs import Purpose, Run
 from . import working
-from .needs import fails_by_reasoning, working_helps
+from .needs import fails_by_reasoning, only_guesses, working_helps
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Origin(StrEnum):
     TEACHER = "teacher"
     DATA = "data"
     STUDENT = "student"
+    MENDED = "mended student"
     HINTED = "hinted student"
     READING = "reading"
     ANSWER = "answer"
@@ -61,6 +62,7 @@ class Material:
     teacher_solution: str | None = None
     data_solution: str | None = None
     facts: Sequence[Fact] = ()
+    wrong_responses: Sequence[str] = ()
 
 
 # Greedy replies by input id, given the questions, how to ask them and a label for the progress bar.
@@ -118,17 +120,22 @@ def _by_need(
     brief = AskSettings(prompt=builtin_template("brief"), max_new_tokens=_BRIEF_TOKENS, image_fit=settings.image_fit)
     helps = working_helps(mined, lambda some: ask(some, brief, "Asking without working"), questions)
     reasons = fails_by_reasoning([(row.question, row.kind) for row in rows], questions)
-    worked = [_worked(row, prompt, own=own) for row, own in zip(rows, helps, strict=True)]
+    worked = [
+        _worked(row, prompt, own=own) or (_mended(row, prompt) if own else [])
+        for row, own in zip(rows, helps, strict=True)
+    ]
 
     lacking = [row.question for row, own, found in zip(rows, helps, worked, strict=True) if own and not found]
     hinted = _hinted([question for question in lacking if not working.can_be_guessed(question)], settings, ask)
     with_solution = [bool(found) for found, own, needs in zip(worked, helps, reasons, strict=True) if needs and not own]
     learns_to_work = sum(with_solution) > _SOLUTIONS_TO_LEARN_FROM * len(with_solution)
 
-    targets = []
+    targets, guesses = [], only_guesses(mined)
     for row, found, own, needs in zip(rows, worked, helps, reasons, strict=True):
         if own:
-            targets.append(found or hinted.get(row.question, []))
+            # Condensing costs accuracy wherever the student's words lead it somewhere.
+            shorten = _condensed if guesses and working.can_be_guessed(row.question) else _trimmed
+            targets.append(shorten(found or hinted.get(row.question, []), row, prompt))
         elif needs:
             targets.append(found or ([] if learns_to_work else _answer(row, prompt)))
         else:
@@ -151,6 +158,13 @@ def _worked(row: Material, prompt: str, *, own: bool) -> list[Target]:
     return found
 
 
+def _mended(row: Material, prompt: str) -> list[Target]:
+    if working.can_be_guessed(row.question):
+        return []
+    texts = filter(None, (working.mended(response, row.question, prompt) for response in row.wrong_responses))
+    return [Target(text, Origin.MENDED) for text in sorted(texts, key=lambda text: (len(text), text))[:1]]
+
+
 def _hinted(questions: Sequence[Question], settings: AskSettings, ask: Ask) -> dict[Question, list[Target]]:
     """The student's working when it is told the gold."""
     template = builtin_template("hinted")
@@ -170,6 +184,10 @@ def _hinted(questions: Sequence[Question], settings: AskSettings, ask: Ask) -> d
 def _answer(row: Material, prompt: str) -> list[Target]:
     text = working.answer_alone(row.question, prompt)
     return [Target(text, Origin.ANSWER)] if working.is_right(text, row.question) else []
+
+
+def _trimmed(targets: Sequence[Target], row: Material, prompt: str) -> list[Target]:
+    return [each._replace(text=working.without_restatement(each.text, row.question, prompt)) for each in targets]
 
 
 def _condensed(targets: Sequence[Target], row: Material, prompt: str) -> list[Target]:

@@ -3,7 +3,15 @@
 import re
 from collections import Counter
 
-from ...attribution.probes.working import has_false_equation, is_bare, numbers_in, sentences_in
+from ...attribution.probes.working import (
+    closing_calculation,
+    has_false_equation,
+    is_bare,
+    numbers_in,
+    sentence_spans,
+    sentences_in,
+    spelled,
+)
 from ...core.records import Question
 from ...data.graders import grade_response
 from ...prompts.templates import builtin_template
@@ -65,7 +73,7 @@ def answer_alone(question: Question, prompt: str) -> str:
 
 def _closing(question: Question, prompt: str) -> str:
     alone = answer_alone(question, prompt)
-    return f"The answer is {alone}." if alone == question.answers[0] else alone
+    return f"The answer is {alone.removesuffix('.')}." if alone == question.answers[0] else alone
 
 
 def in_asked_form(solution: str, question: Question, prompt: str) -> str:
@@ -85,6 +93,44 @@ def short_reading(solution: str, question: Question, prompt: str) -> str:
     if others or len(first.split()) > _READING_WORDS or _STATED_ANSWER.search(first) or not is_right(first, question):
         return ""
     return in_asked_form(first, question, prompt)
+
+
+def without_restatement(response: str, question: Question, prompt: str) -> str:
+    """A right response, up to the sentence that finds the answer. What follows that only says the answer again."""
+    kept = response
+    for _, end in reversed(sentence_spans(response)[:-1]):
+        working = response[:end]
+        if "=" in response[end:] or not (_ends_with_its_result(working, question) and is_sound(working, question)):
+            break
+        kept = min(kept, in_asked_form(working.strip(), question, prompt), key=len)
+    return kept
+
+
+def mended(response: str, question: Question, prompt: str) -> str:
+    """A wrong response, up to the first calculation that truly comes to the gold. Empty if it has none.
+
+    The student either miscalculated there, or had the answer and went on.
+    """
+    for start, end in sentence_spans(response):
+        left, equals, right = response[start:end].rpartition("=")
+        if equals and (value := closing_calculation(left)) is not None and is_right(spelled(value), question):
+            currency = "$" if right.count("$") == 1 and right.lstrip().startswith("$") else ""
+            working = f"{response[:start]}{left}= {currency}{question.answers[0].removeprefix(currency)}".strip()
+            is_usable = _is_closed(working) and is_sound(working, question)
+            return in_asked_form(working, question, prompt) if is_usable else ""
+    return ""
+
+
+def _ends_with_its_result(working: str, question: Question) -> bool:
+    """Its last sentence has no number but the answer, apart from those of the question and of a calculation."""
+    result = "".join(sentences_in(working)[-1:]).rpartition("=")[2]
+    return _is_closed(working) and _numbers(result) - _numbers(question.text) <= _numbers(question.answers[0])
+
+
+def _is_closed(working: str) -> bool:
+    """It does not stop inside a thought or a formula."""
+    pairs = (("<think>", "</think>"), ("\\[", "\\]"), ("\\(", "\\)"), ("\\begin", "\\end"), ("{", "}"))
+    return all(working.count(left) == working.count(right) for left, right in pairs) and not working.count("$$") % 2
 
 
 def condense(response: str, question: Question, prompt: str) -> str:

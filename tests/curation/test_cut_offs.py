@@ -42,3 +42,9 @@ def test_responses_that_loop_ramble_or_never_answer_are_counted_apart(mine_repli
 def test_a_higher_cap_is_advised_only_where_it_helps(mine_replies, texts, raise_cap):
     advice = mine_replies(*((text, "length") for text in texts)).err
     assert ("Raise --max-new-tokens" in advice) == raise_cap and "repeat themselves" in advice
+
+
+def test_a_row_whose_response_was_cut_off_still_trains(mine_replies):
+    mine_replies(("Add. 70 + 7 = 77. " + LOOP, "length"), (LOOP, "length"), ("Let me see now. It must be 5.", "stop"))
+    manifest = gpro_data.build_curriculum().manifest
+    assert (manifest.rows, manifest.target_origins) == (3, {"none": 2, "mended student": 1})

@@ -103,6 +103,50 @@ def test_luck_never_outranks_a_solution_and_a_guess_is_no_target(question, kind,
     assert origins(rows, answered(rows, LUCKY)) == [expected]
 
 
+def own_target(row, prompt="plain", mined=None):
+    settings = PLAIN.model_copy(update={"prompt": builtin_template(prompt)})
+    (targets,) = choose_targets([row], "auto", mined or answered([row], WORKED), settings, nobody)
+    return targets[0].text if targets else None
+
+
+@pytest.mark.parametrize(
+    ("response", "prompt", "target"),
+    [
+        ("Add the prices:\n$2 + $3 = $5\nSo Kim needs $5.", "plain", "Add the prices:\n$2 + $3 = $5"),
+        ("1. Sort.\n2. The middle one is 5.\nThe median is 5.", "plain", "1. Sort.\n2. The middle one is 5."),
+        ("Add them. 2 + 3 = 5. So in all there are \\boxed{5} of them.", "think", "Add them. 2 + 3 = 5.\n\\boxed{5}"),
+        ("Read them.\n7, 3, 5\nThe median is 5.", "plain", None),  # The list only happens to end with it.
+        ("Oslo had 5. Times one: 5 * 1 = 5.", "plain", None),
+        ("<think>Add them. 2 + 3 = 5. That is all.</think> It is 5.", "plain", None),
+    ],
+)
+def test_working_stops_where_it_has_found_the_answer(response, prompt, target):
+    row = Material(Question("How many?", ("5",)), Kind.SOLVED, [response])
+    assert own_target(row, prompt) == (target or response)
+
+
+@pytest.mark.parametrize(
+    ("gold", "response", "target"),
+    [
+        ("7.60", "Multiply:\n$2 * 3.8 = $7.20\nShe spent $7.20.", "Multiply:\n$2 * 3.8 = $7.60"),
+        ("34", "Subtract. 47 - 13 = 34. Add. 34 + 13 = 47. It is 47.", "Subtract. 47 - 13 = 34"),
+        ("9", "Add. 2 + 3 = 6. Add more. 6 + 3 = 8.", None),  # It rests on a false step.
+        ("7", "Divide. 31 / 5 = 6.", None),  # Near is not right.
+        ("apple", "Add. 2 + 3 = 6.", None),
+    ],
+)
+def test_a_wrong_response_is_mended_only_if_its_own_calculation_gives_the_gold(gold, response, target):
+    assert own_target(Material(Question("What?", (gold,)), Kind.UNLABELLED, wrong_responses=[response])) == target
+
+
+@pytest.mark.parametrize(
+    ("solved", "kept"), [(10, "2 + 3 = 5.\nThe answer is yes."), (18, "I add them. 2 + 3 = 5. So yes.")]
+)
+def test_words_are_dropped_only_where_the_student_does_no_better_than_guessing(solved, kept):
+    row = Material(Question("Is it odd?", ("yes",)), Kind.SOLVED, ["I add them. 2 + 3 = 5. So yes."])
+    assert own_target(row, mined=[(row.question, WORKED, number < solved) for number in range(20)]) == kept
+
+
 def test_a_perception_failures_facts_become_questions_once():
     facts = [Fact("Oslo?", "2"), Fact("Quito?", "3")]
     rows = [
