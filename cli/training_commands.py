@@ -79,8 +79,8 @@ def train(
         ),
     ] = None,
     lora_vision: Annotated[
-        bool, typer.Option("--lora-vision", help="Also adapt the end of the vision tower. It is slower.")
-    ] = False,
+        bool | None, typer.Option(help="Adapt the end of the vision tower too. Default: with --tune lora.")
+    ] = None,
     without: Annotated[
         list[str] | None,
         typer.Option(metavar="PART", help="An ablation: perception, reasoning, calibration or labels. Repeatable."),
@@ -107,7 +107,7 @@ def train(
         config=config,
         steps=steps,
         tune=tune,
-        lora_vision=lora_vision or None,
+        lora_vision=lora_vision,
         without=without or (),
         grader=grader,
         processes=processes,

@@ -19,7 +19,8 @@ from ..core.records import Message, Picture, Reply
 from ..core.settings import AskSettings, ImageFit
 from ..data.images.pixels import prepare_image
 from ..models.assistant import reply_of
-from ..models.backbone.prefill import Context, Prepare, PromptReader, typical_prompt_tokens
+from ..models.backbone.image_reader import Prepare
+from ..models.backbone.prefill import Context, PromptReader, typical_prompt_tokens
 from ..models.catalog import ModelSpec
 from ..models.devices import free_bytes, is_out_of_memory
 from ..models.generation import Decoder, Request, Row, Sampling
@@ -93,7 +94,7 @@ class LocalBackend:
         def next_window() -> _Window:
             taken = list(itertools.islice(tasks, size))
             pictures = dict.fromkeys(picture for task in taken for picture in task.question.pictures)
-            unseen = (picture for picture in pictures if reader.lacks(picture, fit))
+            unseen = (picture for picture in pictures if reader.images.lacks(picture, fit))
             return _Window(taken, {picture.digest: preparers.submit(prepare_image, picture, fit) for picture in unseen})
 
         upcoming = next_window()
@@ -148,7 +149,7 @@ class _Work:
         reader, ask = self._policy.reader, self._run.ask
         messages = [student_message(ask.prompt, task.question) for task in window.tasks]
         contexts = read_what_fits(reader, messages, ask, window.prepare)
-        saved_seconds = reader.take_saved_seconds() / max(1, sum(isinstance(each, Context) for each in contexts))
+        saved_seconds = reader.images.take_saved_seconds() / max(1, sum(isinstance(each, Context) for each in contexts))
         skips, done = [], 0
         for task, context in zip(window.tasks, contexts, strict=True):
             rollouts = task.rollouts if task.greedy_failed_before else (GREEDY,)

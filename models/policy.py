@@ -63,7 +63,7 @@ def load_policy(spec: ModelSpec, reader: PromptReader) -> Policy:
     encoder = content_key((spec.base or spec).weights_identity, reader.backbone.device.type, str(reader.backbone.dtype))
     max_bytes = 1e9 * read_environment().feature_cache_gb
     feature_folder = None if spec.is_stock else spec.feature_folder
-    reader.disk_cache = FeatureCache(feature_folder, encoder, max_bytes) if feature_folder else None
+    reader.images.disk_cache = FeatureCache(feature_folder, encoder, max_bytes) if feature_folder else None
     if spec.base is None:
         return Policy(reader)
     description = read_checkpoint_description(folder := Path(spec.location))

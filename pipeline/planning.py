@@ -102,13 +102,13 @@ def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loade
     )
     trainer = Trainer(policy, examples, run.ask, timed, ProcessGroup())
     phases = warm_start_phases(trainer)
-    *warm, ppo = (seconds / gpus for seconds in estimate_seconds(trainer, phases))
+    _, *warm, ppo = (seconds / gpus for seconds in estimate_seconds(trainer, phases))
     per_row = {
         phase.trains_gpr: seconds / max(1, phase.steps * (timed.warm_start.batch_size or 1))
         for phase, seconds in zip(phases, warm, strict=True)
     }
     return Speeds(
-        image=image,
+        image=image * (2 if timed.lora_vision else 1),  # With the adapters, each is encoded again.
         mined_row=max(mining - image * len(pictures), mining / 10) / len(trial),
         warm_row=per_row.get(False, 0),
         gpr_row=per_row.get(True, 0),

@@ -121,7 +121,7 @@ class TrainConfig(StrictModel):
     seed: int = Field(default=0, ge=0)
     tune: Method = "lora"
     lora_rank: int = Field(default=16, gt=0)
-    lora_vision: bool = False  # Adapters on the vision tower's last blocks and the connector too.
+    lora_vision: bool | None = None  # Adapters on the vision tower's last blocks and the connector too.
     without: Annotated[tuple[Ablation, ...], AfterValidator(lambda names: tuple(sorted(set(names))))] = ()
     max_gradient_norm: float = Field(default=1.0, gt=0)
     gpr: GPRConfig = GPRConfig()
@@ -209,6 +209,8 @@ def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int) -> Train
     epochs = config.warm_start.epochs
     if epochs is None:
         epochs = _epochs(400 if is_paper else 120, warm_batch, rows, least=2)
+    if config.lora_vision is None:  # Only the warm start trains them.
+        config = config.changed(lora_vision=config.tune == "lora" and epochs > 0)
     if "calibration" in config.without:
         config = config.changed(reward={"calibration_weight": 0})
     config = config.with_defaults(

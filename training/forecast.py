@@ -48,16 +48,24 @@ def _decode_step_seconds(trainer: Trainer, contexts: Sequence[Context]) -> float
 
 
 def estimate_seconds(trainer: Trainer, phases: Sequence[WarmStart]) -> list[float]:
-    """Of each phase and then of PPO, from timing a few rows. Responses are taken to be as long as the targets."""
+    """Of reading images and prompts for the first time, of each phase and then of PPO, from timing a few rows.
+
+    Responses are taken to be as long as the targets.
+    """
     config, device, cap = trainer.config, trainer.acting.device, trainer.ask.max_new_tokens
     lengths: Sequence[int] = sorted(len(target) for _, target in phases[0].rows) or [cap // 2 + 1]
     mean, long = fmean(lengths), min(cap, 2 * lengths[len(lengths) * 9 // 10])
     questions = [example.question for example in trainer.examples]
     if not (contexts := list(trainer.read(questions[:1]).values())):  # Untimed: a first call is slow.
-        return [0] * (len(phases) + 1)
-    unseen = [q for q in questions if any(trainer.reader.lacks(p, trainer.ask.image_fit) for p in q.pictures)]
-    seeing = _seconds(lambda: trainer.read(unseen[:1], prefill=False), device)
-    images = len({picture.digest for question in unseen for picture in question.pictures})
+        return [0] * (len(phases) + 2)
+    fit, reader = trainer.ask.image_fit, trainer.images_to_fill
+    pictures = list(dict.fromkeys(picture for question in questions for picture in question.pictures))
+    unseen = [picture for picture in pictures if reader.lacks(picture, fit)]
+    seeing = _seconds(lambda: reader.read(unseen[:1], fit), device)
+    adapting = 0.0  # For the part of the vision encoder that has adapters.
+    if config.lora_vision and (trunks := list(reader.read(pictures[:1], fit)[0].values())):
+        adapting = _seconds(partial(torch.no_grad()(trainer.acting.encode_rest), trunks), device)
+    adapting_a_row = adapting * len(pictures) / len(questions)
 
     prompt, segments = contexts[0].length, contexts[0].segments
     rows = max(1, min(config.runtime.micro_batch_tokens or 1, 2048) // (round(mean) + prompt))
@@ -70,16 +78,14 @@ def estimate_seconds(trainer: Trainer, phases: Sequence[WarmStart]) -> list[floa
     # Prompts that all fit in their cache are read once, and otherwise at each use.
     fits = len(set(questions)) * sum(part.nbytes for part in segments) <= 1e9 * (config.runtime.prompt_cache_gb or 0)
     reading = 0 if fits else prompt * per_token
-    if config.lora_vision:
-        reading += 3 * seeing
 
     per_process = math.ceil((config.warm_start.batch_size or 1) / trainer.processes.size)
     row_seconds = {
         True: reading + mean * (per_token + training),
-        False: (prompt + mean) * training + 3 * seeing * config.lora_vision,
+        False: (prompt + mean) * training + adapting_a_row * _TRAINING_PASS["lora"],
     }
     seconds = [phase.steps * per_process * row_seconds[phase.trains_gpr] for phase in phases]
-    seconds[0] += (images * seeing + fits * len(set(questions)) * prompt * per_token) / trainer.processes.size
+    once = len(unseen) * seeing + len(pictures) * adapting + fits * len(set(questions)) * prompt * per_token
 
     per_process = math.ceil((config.ppo.batch_size or 1) / trainer.processes.size)
     rollouts = per_process * config.ppo.rollouts
@@ -89,7 +95,7 @@ def estimate_seconds(trainer: Trainer, phases: Sequence[WarmStart]) -> list[floa
     trained_tokens = rollouts * mean + per_process * prompt * trainer.trains_base
     share = _SCREENED_SHARE if config.ppo.screening_rollouts else 1
     step += share * trained_tokens * (1.5 * per_token * bool(config.ppo.kl_weight) + config.ppo.passes * training)
-    return [*seconds, ppo_steps(trainer) * step]
+    return [once / trainer.processes.size, *seconds, ppo_steps(trainer) * step]
 
 
 def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
@@ -108,7 +114,8 @@ def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
         *(runtime.micro_batch_tokens, runtime.decode_batch_size),
         *("on" if runtime.gradient_checkpointing else "off", runtime.prompt_cache_gb),
     )
-    *times, ppo_time = (timedelta(seconds=int(float(f"{s:.2g}"))) for s in estimate_seconds(trainer, phases))
+    once, first, *later = estimate_seconds(trainer, phases)
+    *times, ppo_time = (timedelta(seconds=int(float(f"{seconds:.2g}"))) for seconds in (once + first, *later))
     for phase, duration in zip(phases, times, strict=True):
         log.info(
             "%s: %d steps of %d rows at learning rate %g, roughly %s.",

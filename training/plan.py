@@ -23,7 +23,7 @@ from .config import TrainConfig, with_defaults_for
 log = logging.getLogger(__name__)
 
 # Raise this when the same settings would train other weights, so that no finished run is taken for the new one.
-ALGORITHM_VERSION = 3
+ALGORITHM_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,11 @@ def suited_to(spec: ModelSpec, config: TrainConfig) -> TrainConfig:
     """The settings without what this model cannot have. A method that it cannot be trained by is refused."""
     if spec.four_bit and config.tune == "full":
         raise UsageError(f"{spec.name} runs in 4 bits here, and --tune full cannot change those. Use --tune lora.")
+    if config.lora_vision is None and config.base_tune == "lora":
+        if spec.base is not None and read_checkpoint_description(Path(spec.location)).lora_vision:
+            config = config.changed(lora_vision=True)
+        elif spec.is_stock:  # Its whole tower would have to learn.
+            config = config.changed(lora_vision=False)
     if not spec.is_stock:
         return config
     if config.base_tune != "lora":
@@ -133,8 +138,8 @@ def _check_continuable(checkpoint: Path, config: TrainConfig) -> None:
     ):
         rank = f" and lora_rank = {start.lora_rank}" if start.lora_rank else ""
         raise UsageError(f"{checkpoint} can be trained further only as it was begun: give --tune {start.tune}{rank}.")
-    if start.lora_vision and not config.lora_vision:
-        raise UsageError(f"{checkpoint} has adapters on its vision tower. Give --lora-vision to train it further.")
+    if start.lora_vision and config.lora_vision is False:
+        raise UsageError(f"{checkpoint} has adapters on its vision tower. Leave out --no-lora-vision.")
     if start.paths and start.paths != config.paths:
         raise UsageError(
             f"{checkpoint} has these slow paths: {', '.join(start.paths)}. Make --tune and --without agree with that."

@@ -78,7 +78,7 @@ def publish_checkpoint(
         slow_paths=best.slow_paths,
         tune=config.base_tune,
         lora_rank=config.lora_rank if config.base_tune == "lora" else None,
-        lora_vision=config.lora_vision,
+        lora_vision=bool(config.lora_vision),
         four_bit=base.four_bit,
         sample_routes=best.sample_routes,
         ask=plan.ask,

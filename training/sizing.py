@@ -58,9 +58,10 @@ def footprint(
     each_weight = 4 * (4 + (config.ppo.kl_weight != 0) + (processes > 1))
     resident = backbone.weight_bytes + 3 * 4 * LOGITS_AT_ONCE
     resident += tuned * (16 // processes + 1 + size if config.tune == "full" else each_weight)
-    if config.lora_vision:  # One image's activations, at a patch for every 14 x 14 pixels.
+    vision = 0  # For one token of an image.
+    if config.lora_vision and not backbone.is_stock:
         linears = last_vision_linears(backbone.family.vision_encoder())
-        resident += size * ask.image_fit.max_pixels // 14**2 * sum(e.in_features + e.out_features for e in linears)
+        vision = size * backbone.family.patches_per_token * sum(e.in_features + e.out_features for e in linears)
     layer = size * (3 * backbone.ffn_size + 10 * backbone.hidden_size)
     if config.base_tune == "lora":  # Each adapter keeps its input.
         layer += size * (backbone.ffn_size + 3 * backbone.hidden_size)
@@ -68,14 +69,15 @@ def footprint(
     if gpr is not None:
         resident += each_weight * sum(weight.numel() for weight in gpr.parameters())
         gpr_layers, gpr_layer = len(gpr.layers), 4 * (2 * len(Route) * backbone.hidden_size + 16 * gpr.shape.path_width)
+    remade = max(2 * (layer + gpr_layer), vision)
     logits = size * backbone.vocabulary_size * backbone.is_stock  # Its own forward pass makes them all at once.
     return Footprint(
         device_type=backbone.device.type,
         device_total=device_bytes(backbone.device),
         resident=resident,
         cached_token=backbone.cache_shape.bytes_per_token,
-        trained_token=backbone.layer_count * layer + gpr_layers * gpr_layer + logits,
-        recomputed_token=backbone.layer_count * backbone.hidden_size * size + 2 * (layer + gpr_layer) + logits,
+        trained_token=backbone.layer_count * layer + gpr_layers * gpr_layer + logits + vision,
+        recomputed_token=backbone.layer_count * backbone.hidden_size * size + remade + logits,
         row_state=backbone.cache_shape.bytes_per_row,
         prompt_tokens=typical_prompt_tokens(ask.image_fit),
         response_tokens=ask.max_new_tokens,

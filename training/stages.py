@@ -154,6 +154,7 @@ class Phase(Protocol):
     name: str
     steps: int
     trains_base: bool
+    trains_vision: bool
 
     @property
     def weights(self) -> Mapping[str, nn.Parameter]: ...
@@ -172,7 +173,7 @@ def run_phase(
 
     `after_step` returns whether the phase should end there.
     """
-    trainer.train_base(phase.trains_base)
+    trainer.train_base(phase.trains_base, vision=phase.trains_vision)
     processes, state = trainer.processes, folder / STATE_FILE
     rates, done = [weights["lr"] for weights in phase.optimizer.param_groups], 0
     if processes.gather(state.is_file())[0]:

@@ -6,19 +6,22 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..core.console import Progress
 from ..core.errors import GproError, RowError
-from ..core.iterables import distinct_by
 from ..core.records import Message, Question, Route
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import Example
-from ..models.backbone.lora import tuned_weights, with_lora
+from ..models.backbone.families import ImageFeatures
+from ..models.backbone.image_reader import ImageReader
+from ..models.backbone.lora import tuned_weights, vision_adapters, with_lora
 from ..models.backbone.model import Backbone
 from ..models.backbone.prefill import Context
 from ..models.backbone.sharing import fork
@@ -91,14 +94,15 @@ class Trainer:
             self.gpr = start.gpr or _new_gpr(backbone, config)
         if tune == "lora":
             with _seeded(config.seed):
-                backbone = with_lora(backbone, config.lora_rank, vision=config.lora_vision)
+                backbone = with_lora(backbone, config.lora_rank, vision=bool(config.lora_vision))
         self.acting = backbone
         self.learning = backbone.with_parts(sharded_copy(backbone)) if tune == "full" else backbone
         self.base_weights = tuned_weights(self.learning, tune)
+        self._vision_weights = vision_adapters(backbone)
 
         tuned = sum(weight.numel() for weight in self.base_weights.values())
         needs = footprint(self.acting, self.gpr, tuned, ask, config, processes.size)
-        needs = replace(needs, resident=needs.resident + start.reader.feature_cache_bytes)
+        needs = replace(needs, resident=needs.resident + start.reader.images.memory_bytes)
         self.config = fit_to_device(config, needs)
         self._token_limit = self.config.runtime.micro_batch_tokens or 0
         self._longest_row = longest_row(self.config, needs)
@@ -106,26 +110,38 @@ class Trainer:
         # With a cache, prompts are read unbatched, so that a resumed run, whose cache is empty, rounds as before.
         cache_bytes = round((self.config.runtime.prompt_cache_gb or 0) * 1e9)
         self.reader = start.reader.fork(self.acting, cache_bytes=cache_bytes, batched=not cache_bytes)
-        self.reader.encoded_pixels = 0  # Likewise, images are encoded one at a time.
+        self.reader.images = copy.copy(self.reader.images)
+        self.reader.images.encoded_pixels = 0  # Likewise, images are encoded one at a time.
+        self._trunk_reader = self.reader.of_trunks()
         self.train_base(True)
         if self.acting.is_stock:
             readable = (context for each in examples for context in self.read([each.question]).values())
             if first := next(readable, None):
                 check_trainable(self.acting, first.prompt)
 
-    def train_base(self, wanted: bool) -> None:
-        """Whether the adapters or layers get gradients. While they do not, prompts need no backward pass."""
+    def train_base(self, wanted: bool, *, vision: bool = False) -> None:
+        """Whether the decoder's adapters or layers get gradients, and whether the vision encoder's adapters do.
+
+        While the former do not, prompts need no backward pass. While the latter do not, image features can be cached.
+        """
         self.trains_base = wanted and bool(self.base_weights)
+        self.trains_vision = vision and bool(self._vision_weights)
+        if not self.trains_vision:
+            self._trunk_reader.images.forget()  # The features need their room.
         if self.config.base_tune == "lora":
-            for weight in self.base_weights.values():
-                weight.requires_grad_(wanted)
+            for name, weight in self.base_weights.items():
+                weight.requires_grad_(vision if name in self._vision_weights else wanted)
+
+    @property
+    def decoder_weights(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.base_weights.items() if name not in self._vision_weights}
 
     def weights(self, *, base: bool = True, gpr: bool = True) -> dict[str, nn.Parameter]:
         weights = dict(self.gpr.named_parameters()) if gpr and self.gpr else {}
         return weights | {f"decoder.{name}": weight for name, weight in self.base_weights.items() if base}
 
     def frozen_copy(self) -> Scorer:
-        """It shares the vision encoder, even one that is being trained."""
+        """It shares the vision encoder."""
         stack = (copy.deepcopy if self.config.tune == "full" else fork)(self.acting.stack)
         gpr = self.gpr and copy.deepcopy(self.gpr).requires_grad_(False)
         return Scorer(self.acting.with_parts(stack.requires_grad_(False)), gpr)
@@ -182,7 +198,9 @@ class Trainer:
     def publish(self) -> None:
         """Bring `acting`, and what was read with it, up to date."""
         if self.trains_base:
-            self.reader.forget(images=self.config.lora_vision)
+            self.reader.forget()
+        if self.trains_vision:
+            self.reader.images.forget()
         if self._is_sharded:
             for name, weight in self.acting.stack.named_parameters():
                 weight.copy_(whole(self.base_weights[name].to(weight.dtype)))
@@ -221,11 +239,15 @@ class Trainer:
         return self.processes.share(list(enumerate(sampler.batch(step))))
 
     def read(self, questions: Iterable[Question], *, prefill: bool = True) -> dict[Question, Context]:
-        """The questions that can be asked, each with its context. The rest are counted, never cut short."""
+        """The questions that can be asked, each with its context. The rest are counted, never cut short.
+
+        While the vision encoder learns, a context that is not prefilled holds its images' trunks.
+        """
+        reader = self._trunk_reader if self.trains_vision and not prefill else self.reader
         distinct = list(dict.fromkeys(questions))
         messages = [student_message(self.ask.prompt, question) for question in distinct]
         usable = {}
-        for question, context in zip(distinct, self.reader.read(messages, self.ask, prefill=prefill), strict=True):
+        for question, context in zip(distinct, reader.read(messages, self.ask, prefill=prefill), strict=True):
             if isinstance(context, Context) and context.length > self._longest_row:
                 context = RowError("too long for the device's memory", f"its prompt has {context.length:,} tokens")
             if isinstance(context, RowError):
@@ -238,22 +260,26 @@ class Trainer:
 
     def encode_images(self, questions: Iterable[Question]) -> None:
         """Fill the disk cache ahead, if it has room, so that the first steps take no longer than the later ones."""
-        cache, fit = self.reader.disk_cache, self.ask.image_fit
-        own = self.processes.share(list({question.pictures: question for question in questions}.values()))
-        unseen = [each for each in own if any(self.reader.lacks(picture, fit) for picture in each.pictures)]
-        if cache is None or not unseen:
+        images, fit = self.images_to_fill, self.ask.image_fit
+        own = self.processes.share(list(dict.fromkeys(picture for each in questions for picture in each.pictures)))
+        unseen = [picture for picture in own if images.lacks(picture, fit)]
+        if images.disk_cache is None or not unseen:
             return
         with Progress("Encoding images", len(unseen)) if self.processes.is_main_process else nullcontext() as progress:
             stored = 0
-            for done, question in enumerate(unseen, 1):
-                if read := self.read([question], prefill=False):
-                    files = [cache.path(picture, fit) for picture in question.pictures]
-                    stored += sum(image.nbytes for _, image in read[question].prompt.images)
+            for done, picture in enumerate(unseen, 1):
+                for features in images.read([picture], fit)[0].values():
+                    stored += features.nbytes
                     needed = stored / done * len(own) * self.processes.size
-                    if needed > cache.max_bytes or not all(file.exists() for file in files):
+                    if needed > images.disk_cache.max_bytes or not images.has_stored(picture, fit):
                         return
                 if progress is not None:
                     progress.advance()
+
+    @property
+    def images_to_fill(self) -> ImageReader:
+        """The reader of what stays the same throughout the run."""
+        return (self._trunk_reader if self._vision_weights else self.reader).images
 
     def skipped_rows(self) -> Counter[str]:
         """How many rows any process could not ask, by reason."""
@@ -261,13 +287,23 @@ class Trainer:
 
     def contexts(self, responses: Sequence[Response]) -> list[Context]:
         """For scoring. While the base is being trained, the scorer runs over the prompts itself."""
-        if self.trains_base and self.config.lora_vision and torch.is_grad_enabled():
-            questions, places = distinct_by([each.question for each in responses], lambda question: question)
-            messages = [student_message(self.ask.prompt, question) for question in questions]
-            contexts = self.reader.read_with_gradients(messages, self.ask.image_fit)
-            return [contexts[place] for place in places]
         read = self.read((each.question for each in responses), prefill=not self.trains_base)
+        if self.trains_vision:
+            read = dict(zip(read, self._encoded(read.values(), self.training_scorer(responses).recompute), strict=True))
         return [read[each.question] for each in responses]
+
+    def _encoded(self, contexts: Iterable[Context], recompute: bool) -> Iterator[Context]:
+        """With features, which have gradients, in place of trunks. Each image is encoded once."""
+        features: dict[int, ImageFeatures] = {}
+        encode: Callable[[list[ImageFeatures]], list[ImageFeatures]] = self.acting.encode_rest
+        if recompute:
+            encode = partial(checkpoint, encode, use_reentrant=False)
+        for context in contexts:
+            for _, trunk in context.prompt.images:
+                if id(trunk) not in features:
+                    (features[id(trunk)],) = encode([trunk])
+            images = [(start, features[id(trunk)]) for start, trunk in context.prompt.images]
+            yield Context(replace(context.prompt, images=images), ())
 
     def target_tokens(self, example: Example) -> list[int] | None:
         """The first of its targets that fits the token cap."""

@@ -85,7 +85,7 @@ def warm_start_phases(trainer: Trainer) -> list["WarmStart"]:
 class WarmStart:
     def __init__(self, trainer: Trainer, rows: Sequence[tuple[Example, list[int]]], trains_gpr: bool) -> None:
         self._trainer, self._config, self.rows, self.trains_gpr = trainer, trainer.config.warm_start, rows, trains_gpr
-        self.trains_base = not trains_gpr
+        self.trains_base = self.trains_vision = not trains_gpr
         config, self._batch_size = self._config, self._config.batch_size or 1
         self.part = "GPR modules" if trains_gpr else "layers" if trainer.config.tune == "full" else "adapters"
         self.name = f"Warm start of the {self.part}"

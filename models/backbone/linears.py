@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 # Adapters on so many blocks cut misreadings, and the backward pass stops before the rest of the tower.
-_LAST_VISION_BLOCKS = 2
+ADAPTED_VISION_BLOCKS = 2
 
 
 def plain_linears(module: nn.Module) -> dict[str, nn.Linear]:
@@ -28,5 +28,5 @@ def last_vision_linears(encoder: nn.Module) -> list[nn.Linear]:
     """Those of the vision tower's last blocks and of the connector after them. An encoder may have no blocks."""
     modules = list(encoder.modules())
     blocks = next((each for each in modules if isinstance(each, nn.ModuleList)), [encoder])
-    later = set(modules[modules.index(blocks[-_LAST_VISION_BLOCKS:][0]) :])
+    later = set(modules[modules.index(blocks[-ADAPTED_VISION_BLOCKS:][0]) :])
     return [linear for linear in plain_linears(encoder).values() if linear in later]

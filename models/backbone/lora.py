@@ -64,5 +64,12 @@ def with_lora(backbone: Backbone, rank: int, *, vision: bool) -> Backbone:
 def tuned_weights(backbone: Backbone, tune: Tune) -> dict[str, nn.Parameter]:
     if tune != "lora":
         return dict(backbone.stack.named_parameters()) if tune == "full" else {}
-    weights = [*backbone.stack.named_parameters(), *backbone.vision.named_parameters("vision")]
-    return {name: weight for name, weight in weights if ".lora_" in name}
+    return _adapter_weights(backbone.stack) | vision_adapters(backbone)
+
+
+def vision_adapters(backbone: Backbone) -> dict[str, nn.Parameter]:
+    return _adapter_weights(backbone.vision, "vision")
+
+
+def _adapter_weights(module: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in module.named_parameters(prefix) if ".lora_" in name}

@@ -67,7 +67,10 @@ class Backbone:
         return other
 
     def encode(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
-        return self.family.encode(self.vision, images)
+        return self.encode_rest(self.family.encode_trunks(images))
+
+    def encode_rest(self, trunks: Sequence[ImageFeatures]) -> list[ImageFeatures]:
+        return self.family.encode_rest(self.vision, trunks)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.family.embed(tokens)

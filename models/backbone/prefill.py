@@ -5,36 +5,30 @@ for as long as the backbone does not change.
 """
 
 import copy
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import torch
 from cachetools import LRUCache
-from PIL import Image
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ...core.errors import RowError
 from ...core.hashing import content_key
-from ...core.records import Message, Picture
+from ...core.records import Message
 from ...core.settings import AskSettings, ImageFit
 from ...data.images.pixels import prepare_image
 from .attention import Packing
 from .families import ImageFeatures
-from .feature_cache import FeatureCache
+from .image_reader import ImageReader, Prepare
 from .kv_cache import Prefill, Segment, Segments
 from .model import Backbone
 from .stock_prompts import StockTokenizer
 from .tokenizer import ChatTokenizer, PromptTokens
 
 PREFILL_TOKENS = 4096
-# The pixels that are encoded at once, by device. One image keeps a CPU busy.
-ENCODED_PIXELS = {"cuda": 4_000_000}
 
 T = TypeVar("T")
-Prepare = Callable[[Picture, ImageFit], Image.Image]
 
 
 @dataclass(frozen=True)
@@ -94,10 +88,6 @@ def _segment_cache(size: int) -> LRUCache[str, Segment]:
     return LRUCache(size, getsizeof=lambda segment: segment.nbytes)
 
 
-def _feature_cache(size: int) -> LRUCache[tuple[str, ImageFit], ImageFeatures]:
-    return LRUCache(size, getsizeof=lambda features: features.nbytes)
-
-
 class PromptReader:
     """Turns messages into contexts, keeping at most `cache_bytes` of recent features, keys and values."""
 
@@ -105,13 +95,9 @@ class PromptReader:
         self.backbone = backbone
         self.tokenizer = (StockTokenizer if backbone.is_stock else ChatTokenizer)(backbone)
         # Two caches, so that bulky keys and values never push out features, which cost more to remake.
-        self._features = _feature_cache(cache_bytes // 4)
+        self.images = ImageReader(backbone, cache_bytes // 4)
         self._segments = _segment_cache(cache_bytes * 3 // 4)
         self._prefill_tokens = PREFILL_TOKENS
-        # Set it to 0 for features that never depend on other images. Those cached from a batch are then made again.
-        self.encoded_pixels = ENCODED_PIXELS.get(backbone.device.type, 0) if backbone.family.batches_images else 0
-        self.disk_cache: FeatureCache | None = None
-        self._saved_seconds = 0.0
 
     def fork(self, backbone: Backbone, *, cache_bytes: int | None = None, batched: bool = True) -> Self:
         """A reader that keeps keys and values of its own, and shares image features if the vision encoder is the same.
@@ -122,38 +108,28 @@ class PromptReader:
         other.backbone, other._prefill_tokens = backbone, PREFILL_TOKENS if batched else 0
         other._segments = _segment_cache(int(self._segments.maxsize) if cache_bytes is None else cache_bytes)
         if backbone.vision is not self.backbone.vision:
-            other._features, other.disk_cache = _feature_cache(self.feature_cache_bytes), None
+            other.images = ImageReader(backbone, self.images.memory_bytes, self.images.disk_cache)
         return other
 
     def emptied(self) -> "PromptReader":
         """Another reader, with as much room and nothing in its memory."""
-        other = PromptReader(self.backbone, 4 * self.feature_cache_bytes)
-        other.disk_cache = self.disk_cache
+        other = PromptReader(self.backbone, 4 * self.images.memory_bytes)
+        other.images.disk_cache = self.images.disk_cache
         return other
 
-    def forget(self, *, images: bool = False) -> None:
-        """Drop the prompts' keys and values after the decoder has changed, and `images` after the encoder has."""
+    def of_trunks(self) -> Self:
+        """A reader whose prompts hold the images' trunks in place of their features. They cannot be prefilled."""
+        other = copy.copy(self)
+        other.images = self.images.trunks(self.images.memory_bytes)
+        return other
+
+    def forget(self) -> None:
+        """Drop the prompts' keys and values, after the decoder has changed."""
         self._segments.clear()
-        if images:
-            self._features.clear()
-
-    def take_saved_seconds(self) -> float:
-        """How long it once took to encode the images that were read from disk since the last call."""
-        seconds, self._saved_seconds = self._saved_seconds, 0.0
-        return seconds
-
-    @property
-    def feature_cache_bytes(self) -> int:
-        return int(self._features.maxsize)
 
     @property
     def cached_bytes(self) -> int:
-        return int(self._features.currsize + self._segments.currsize)
-
-    def lacks(self, picture: Picture, fit: ImageFit) -> bool:
-        """Whether reading this picture would mean encoding it."""
-        on_disk = self.disk_cache is not None and self.disk_cache.path(picture, fit).exists()
-        return not on_disk and (picture.digest, fit) not in self._features
+        return self.images.cached_bytes + int(self._segments.currsize)
 
     @torch.no_grad()
     def read(
@@ -166,7 +142,7 @@ class PromptReader:
     ) -> list[Context | RowError]:
         """One context a message, or why that message cannot be asked. `prepare` may have images ready."""
         pictures = {picture.digest: picture for message in messages for picture in message.all_pictures}
-        features, unreadable = self._read_images(pictures.values(), settings.image_fit, prepare)
+        features, unreadable = self.images.read(pictures.values(), settings.image_fit, prepare)
         prompts = [self._tokenize(message, settings, features, unreadable) for message in messages]
         prefill = prefill and not self.backbone.is_stock
         spans = [
@@ -178,58 +154,6 @@ class PromptReader:
             prompt if isinstance(prompt, RowError) else Context(prompt, tuple(segments[span.key] for span in row))
             for prompt, row in zip(prompts, spans, strict=True)
         ]
-
-    def read_with_gradients(self, messages: Sequence[Message], fit: ImageFit) -> list[Context]:
-        """For training the vision encoder. Only one image's activations are held at a time, in the backward pass."""
-        features = {
-            picture.digest: checkpoint(self.backbone.encode, [prepare_image(picture, fit)], use_reentrant=False)[0]
-            for picture in dict.fromkeys(picture for message in messages for picture in message.all_pictures)
-        }
-        return [Context(self.tokenizer.prompt(message, features), ()) for message in messages]
-
-    def _read_images(
-        self, pictures: Iterable[Picture], fit: ImageFit, prepare: Prepare
-    ) -> tuple[dict[str, ImageFeatures], dict[str, RowError]]:
-        """By digest: the features, and why the other pictures cannot be read."""
-        features, unreadable = {}, {}
-        batch: dict[Picture, Image.Image] = {}
-        for picture in pictures:
-            if (cached := self._cached_features(picture, fit)) is not None:
-                features[picture.digest] = cached
-                continue
-            try:
-                batch[picture] = prepare(picture, fit)
-            except RowError as error:
-                unreadable[picture.digest] = error
-            if sum(image.width * image.height for image in batch.values()) > self.encoded_pixels:
-                features |= self._encode(batch, fit)
-                batch = {}
-        return features | (self._encode(batch, fit) if batch else {}), unreadable
-
-    def _cached_features(self, picture: Picture, fit: ImageFit) -> ImageFeatures | None:
-        features, seconds = self._features.get((picture.digest, fit)), 0.0
-        if features is None and self.disk_cache:
-            features, seconds = self.disk_cache.get(picture, fit, self.backbone.device) or (None, 0.0)
-        if features is None or (features.batched and not self.encoded_pixels):
-            return None
-        self._saved_seconds += seconds
-        return self._remembered(picture, fit, features)
-
-    def _encode(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> dict[str, ImageFeatures]:
-        started = time.perf_counter()
-        encoded = [replace(each, batched=len(batch) > 1) for each in self.backbone.encode(list(batch.values()))]
-        if self.disk_cache:
-            if encoded[0].tokens.is_cuda:
-                torch.cuda.synchronize(encoded[0].tokens.device)
-            per_token = (time.perf_counter() - started) / sum(len(each.tokens) for each in encoded)
-            for picture, features in zip(batch, encoded, strict=True):
-                self.disk_cache.put(picture, fit, features, per_token * len(features.tokens))
-        return {each.digest: self._remembered(each, fit, made) for each, made in zip(batch, encoded, strict=True)}
-
-    def _remembered(self, picture: Picture, fit: ImageFit, features: ImageFeatures) -> ImageFeatures:
-        if features.nbytes <= self._features.maxsize:
-            self._features[picture.digest, fit] = features
-        return features
 
     def _tokenize(
         self,

@@ -18,8 +18,8 @@ def mine(student, tmp_path, float32):
 
 
 def test_each_image_is_encoded_once_and_each_prompt_read_once(mine, monkeypatch):
-    encoded, read, real_encode, real_read = [], [], Qwen25VL.encode, PromptReader.read
-    monkeypatch.setattr(Qwen25VL, "encode", lambda *given: encoded.append(1) or real_encode(*given))
+    encoded, read, real_encode, real_read = [], [], Qwen25VL.encode_rest, PromptReader.read
+    monkeypatch.setattr(Qwen25VL, "encode_rest", lambda *given: encoded.append(1) or real_encode(*given))
     monkeypatch.setattr(
         PromptReader, "read", lambda self, rows, *rest: read.extend(rows) or real_read(self, rows, *rest)
     )

@@ -1,13 +1,19 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import gpro_data
 from gpro_data.core.records import Picture
 from gpro_data.core.settings import ImageFit
+from gpro_data.data.images.pixels import prepare_image
 from gpro_data.models.backbone import feature_cache
 from gpro_data.models.backbone.families import ImageFeatures
+from gpro_data.models.backbone.image_reader import ImageReader
+from gpro_data.models.backbone.lora import vision_adapters, with_lora
 from gpro_data.models.backbone.model import Backbone
-from support.datasets import noise_image
+from support.datasets import noise_image, picture
+from support.tiny_models import tiny_smolvlm
 from support.training import train
 
 FIT = ImageFit(max_pixels=3136)
@@ -31,12 +37,29 @@ def test_all_stages_together_encode_each_image_once(student, tmp_path, encoded, 
     data = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 10))
     gpro_data.mine(student, data, prompt="plain", max_new_tokens=4)
     gpro_data.attribute("probe")
-    checkpoint = train(gpro_data.build_curriculum().folder, tune="lora", ppo={"steps": 1}).checkpoint
+    checkpoint = train(gpro_data.build_curriculum().folder, tune="lora", lora_vision=False, ppo={"steps": 1}).checkpoint
     gpro_data.evaluate(checkpoint, data=data)
     gpro_data.mine(checkpoint, rollouts=0)
     assert len(encoded) == 10
     gpro_data.load(checkpoint).ask("What is this?", noise_image(99))
     assert len(list(tmp_path.glob("gpro-run/features/*/*"))) == 10, "what people ask about is not kept"
+
+
+def test_each_set_of_vision_adapters_has_its_own_features_from_one_trunk(tmp_path, monkeypatch):
+    base, image = Backbone(*tiny_smolvlm()), picture(noise_image(0, (64, 64)))
+    fit, cache = ImageFit(max_pixels=64 * 64, multiple=64), feature_cache.FeatureCache(tmp_path / "features", "", 1e9)
+    adapted = with_lora(base, 4, vision=True)
+    trunks = mock.Mock(wraps=base.family.encode_trunks)
+    monkeypatch.setattr(base.family, "encode_trunks", trunks)
+    reader, seen = ImageReader(adapted, 1 << 20, cache), []
+    for _ in range(2):
+        for weight in vision_adapters(adapted).values():
+            weight.normal_()
+        reader.forget()
+        seen.append(reader.read([image], fit)[0][image.digest].tokens)
+    assert trunks.call_count == 1 and not torch.equal(*seen)
+    assert ImageReader(adapted, 0, cache).has_stored(image, fit) and ImageReader(base, 0, cache).lacks(image, fit)
+    assert torch.equal(seen[-1], adapted.encode([prepare_image(image, fit)])[0].tokens)
 
 
 def test_a_model_that_is_timed_second_pays_for_its_images_too(mined, student, monkeypatch, query):

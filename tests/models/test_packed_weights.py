@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from gpro_data.models.backbone.families.siglip_on_cpu import _attend, run_vision_model
+from gpro_data.models.backbone.families.siglip_on_cpu import _attend, run_fused
 from gpro_data.models.backbone.lora import tuned_weights, with_lora
 from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.backbone.packed_linear import PackedLinear
@@ -52,10 +52,11 @@ def test_the_fused_vision_layers_are_transformers():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Idefics3VisionConfig(**sizes, image_size=64, patch_size=16, initializer_range=0.2)
     torch.manual_seed(0)
-    vision, pixels = transformers.AutoModel.from_config(config).bfloat16().eval(), torch.randn(2, 3, 64, 64).bfloat16()
+    vision, hidden = transformers.AutoModel.from_config(config).bfloat16().eval(), torch.randn(2, 16, 32).bfloat16()
     for name, weight in vision.named_parameters():
         weight += 0.2 * torch.randn_like(weight) * ("bias" in name)
-    assert_rounding_apart(run_vision_model(vision, pixels), vision(pixels).last_hidden_state)
+    for block in vision.encoder.layers:
+        assert_rounding_apart(run_fused(block, hidden), block(hidden, None))
 
 
 @pytest.mark.parametrize("offset", [0, 30, -30])

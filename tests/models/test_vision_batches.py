@@ -57,8 +57,8 @@ def test_training_never_uses_features_that_had_batch_mates(tmp_path, monkeypatch
 
     def batches_of_a_new_reader(encoded_pixels):
         reader = PromptReader(backbone, 1 << 24)
-        reader.disk_cache = feature_cache.FeatureCache(tmp_path / "features", "encoder", 1e9)
-        reader.encoded_pixels = encoded_pixels
+        reader.images.disk_cache = feature_cache.FeatureCache(tmp_path / "features", "encoder", 1e9)
+        reader.images.encoded_pixels = encoded_pixels
         batches.clear()
         reader.read(messages, ask, prefill=False)
         return list(batches)

@@ -239,7 +239,11 @@ def test_plain_lora_has_no_modules_and_no_ppo_and_equals_the_default_with_its_sl
         curriculum=curriculum, tune="plain-lora", config=TrainConfig().changed(warm_start={"epochs": 1})
     )
     whole = train(
-        curriculum, tune="lora", warm_start={"epochs": 1, "batch_size": 16}, ppo={"steps": 0, "validations": 0}
+        curriculum,
+        tune="lora",
+        lora_vision=False,
+        warm_start={"epochs": 1, "batch_size": 16},
+        ppo={"steps": 0, "validations": 0},
     )
     assert not plain.ppo and [path.name for path in plain.checkpoint.glob("*.safetensors")] == ["decoder.safetensors"]
     adapters = {name: weight for name, weight in weights(whole).items() if ".lora_" in name}
@@ -256,13 +260,32 @@ def test_the_shape_of_the_modules_is_a_setting(curriculum):
 
 def test_adapters_on_the_vision_tower_learn_and_are_used_when_loaded(student, tmp_path, float32):
     rows = write_rows(tmp_path / "rows", student, colour_questions(12, 0))
-    result = train(rows, tune="lora", lora_vision=True, ppo={"steps": 1})
+    warm, result = (train(rows, tune="lora", ppo={"steps": steps, "validations": 0}) for steps in (0, 1))
     vision = {name: w for name, w in weights(result).items() if name.startswith("vision.") and "lora_B" in name}
     assert any("merger" in name for name in vision) and all(weight.any() for weight in vision.values())
+    assert all(torch.equal(weight, weights(warm)[name]) for name, weight in vision.items()), "PPO leaves them"
     base, tuned = (
         gpro_data.load(each).policy.backbone.encode([noise_image(0)])[0] for each in (student, result.checkpoint)
     )
     assert not torch.equal(base.tokens, tuned.tokens)
+
+
+def test_gradient_checkpointing_gives_the_vision_adapters_the_same_update(curriculum, float32):
+    plain, recomputed = (
+        train(curriculum, str(on), tune="lora", ppo={"steps": 0}, runtime={"gradient_checkpointing": on})
+        for on in (False, True)
+    )
+    assert gradient_norms(recomputed) == pytest.approx(gradient_norms(plain), rel=1e-4)
+
+
+def test_a_checkpoint_keeps_its_vision_adapters_when_it_is_trained_further(curriculum):
+    quick = {"ppo": {"steps": 0, "validations": 0}}
+    first = train(curriculum, tune="lora", without=["perception", "reasoning"], **quick)
+    second = train(curriculum, model=first.checkpoint, tune="plain-lora", **quick)
+    vision = [name for name in weights(first) if name.startswith("vision.")]
+    assert vision and not any(torch.equal(weights(first)[name], weights(second)[name]) for name in vision)
+    with pytest.raises(GproError, match="Leave out --no-lora-vision"):
+        train(curriculum, model=first.checkpoint, tune="lora", lora_vision=False)
 
 
 def test_metrics_reach_a_real_tracker(curriculum, tmp_path):

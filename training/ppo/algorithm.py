@@ -98,6 +98,7 @@ class _Minibatch:
 class PPO:
     name = "PPO"
     trains_base = True
+    trains_vision = False  # Each step would have to encode its images again, twice.
 
     def __init__(self, trainer: Trainer) -> None:
         """The weights at this moment, the warm start's, become the KL reference."""
@@ -117,7 +118,7 @@ class PPO:
         self.optimizer = adamw(
             ([weight for name, weight in gpr if ".controller." not in name], config.learning_rate),
             ([weight for name, weight in gpr if ".controller." in name], config.controller_learning_rate),
-            (trainer.base_weights.values(), config.decoder_learning_rate),
+            (trainer.decoder_weights.values(), config.decoder_learning_rate),
             (self._value_head.parameters(), config.value_learning_rate),
         )
         self._flat_shares: list[float] = []

@@ -42,7 +42,9 @@ class Family(ABC):
     response_prefix: str = ""
     # The token that ends a response, if it is not the tokenizer's end of text.
     end_of_turn: str | None = None
-    batches_images = False  # Whether `encode` gains from being given several.
+    batches_images = False  # Whether the encoder gains from being given several.
+    caches_trunks = False  # Whether they are most of the encoder's work, and so worth their room on disk.
+    patches_per_token = 1
     layer_class = DecoderLayer
 
     def __init__(self, model: Any, processor: Any) -> None:
@@ -55,8 +57,15 @@ class Family(ABC):
         """The vision tower, together with the connector that leads from it to the decoder."""
 
     @abstractmethod
-    def encode(self, encoder: Any, images: Sequence[Image.Image]) -> list[ImageFeatures]:
-        """Run the vision encoder, or a copy of it with adapters, on images that already have their final sizes."""
+    def encode_trunks(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
+        """The part of encoding that adapters cannot change, for images that already have their final sizes.
+
+        A trunk has a row of `tokens` for each token that the image will get. It may hold no more than the pixels.
+        """
+
+    @abstractmethod
+    def encode_rest(self, encoder: Any, trunks: Sequence[ImageFeatures]) -> list[ImageFeatures]:
+        """The rest of the vision encoder, or of a copy of it with adapters."""
 
     def image_frame(self) -> tuple[list[str], list[str]]:
         """The tokens that the processor adds before and after an image's features."""

@@ -102,22 +102,29 @@ class Gemma4(Family):
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)
         self._own_embedding_size: int = getattr(self.config, "hidden_size_per_layer_input", 0)
+        self.patches_per_token = processor.image_processor.pooling_kernel_size**2
 
     def vision_encoder(self) -> nn.Module:
         return nn.ModuleDict({name: getattr(self.model.model, name) for name in ("vision_tower", "embed_vision")})
 
-    def encode(self, encoder: Any, images: Sequence[Image.Image]) -> list[ImageFeatures]:
-        """Each alone, and without the processor's padding: a batch would need padding and a mask."""
-        processor, features = self.processor.image_processor, []
+    def encode_trunks(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
+        """Without the processor's padding. Each patch is followed by its column and row."""
+        processor, trunks = self.processor.image_processor, []
         side = processor.patch_size * processor.pooling_kernel_size
         for image in images:
             inputs = processor([image], do_resize=False, max_soft_tokens=_MOST_IMAGE_TOKENS, return_tensors="pt")
-            real = inputs["image_position_ids"][0, :, 0] >= 0
-            pixels, places = (
-                inputs[key][:, real].to(self.model.device) for key in ("pixel_values", "image_position_ids")
-            )
-            tokens = self.embed_patches(encoder, pixels.to(self.model.dtype), places)
-            features.append(ImageFeatures(tokens, image.height // side, image.width // side))
+            places, rows, columns = inputs["image_position_ids"][0], image.height // side, image.width // side
+            patches = torch.cat([inputs["pixel_values"][0].float(), places], -1)[places[:, 0] >= 0]
+            trunks.append(ImageFeatures(patches.view(rows * columns, -1, patches.shape[-1]), rows, columns))
+        return trunks
+
+    def encode_rest(self, encoder: Any, trunks: Sequence[ImageFeatures]) -> list[ImageFeatures]:
+        """Each alone: a batch would need padding and a mask."""
+        features = []
+        for trunk in trunks:
+            pixels, places = trunk.tokens.flatten(0, 1)[None].to(self.model.device).tensor_split([-2], -1)
+            tokens = self.embed_patches(encoder, pixels.to(self.model.dtype), places.long())
+            features.append(ImageFeatures(tokens, trunk.rows, trunk.columns))
         return features
 
     def embed_patches(self, encoder: Any, pixels: Tensor, places: Tensor) -> Tensor:

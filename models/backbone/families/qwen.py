@@ -17,16 +17,29 @@ class _Qwen(Family):
     vision_tokens = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
     batches_images = True
 
+    def __init__(self, model: Any, processor: Any) -> None:
+        super().__init__(model, processor)
+        self._merge: int = model.config.vision_config.spatial_merge_size  # A token's side, in patches.
+        self.patches_per_token = self._merge**2
+
     def vision_encoder(self) -> nn.Module:
         encoder: nn.Module = self.model.model.visual
         return encoder
 
-    def encode(self, encoder: Any, images: Sequence[Image.Image]) -> list[ImageFeatures]:
+    def encode_trunks(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
         inputs = self.processor.image_processor(list(images), do_resize=False, return_tensors="pt")
-        pixels, grids = inputs["pixel_values"].to(self.model.device, self.model.dtype), inputs["image_grid_thw"]
-        output = encoder(pixels, grid_thw=grids.to(self.model.device), return_dict=True)
-        shapes = (grids[:, 1:] // self.model.config.vision_config.spatial_merge_size).tolist()
-        counts = [rows * columns for rows, columns in shapes]
+        grids = inputs["image_grid_thw"]
+        patches = inputs["pixel_values"].to(self.model.device, self.model.dtype).split(grids.prod(1).tolist())
+        return [
+            ImageFeatures(each.reshape(rows * columns, -1), rows, columns)
+            for each, (rows, columns) in zip(patches, (grids[:, 1:] // self._merge).tolist(), strict=True)
+        ]
+
+    def encode_rest(self, encoder: Any, trunks: Sequence[ImageFeatures]) -> list[ImageFeatures]:
+        shapes, counts = [(each.rows, each.columns) for each in trunks], [len(each.tokens) for each in trunks]
+        grids = torch.tensor([(1, rows * self._merge, columns * self._merge) for rows, columns in shapes])
+        patches = torch.cat([each.tokens for each in trunks]).view(sum(counts) * self.patches_per_token, -1)
+        output = encoder(patches, grid_thw=grids.to(self.model.device), return_dict=True)
         levels = (level.split(counts) for level in (output.pooler_output, *output.get("deepstack_features", ())))
         # Copies, so that one image in a cache does not hold the memory of its whole batch.
         return [

@@ -10,20 +10,15 @@ from torch import Tensor
 from ..packed_linear import PackedLinear
 
 
-def run_vision_model(vision: Any, pixels: Tensor) -> Tensor:
-    """What `vision(pixels).last_hidden_state` is, with each GELU and residual sum done inside its product."""
-    grid = (len(pixels), *(side // vision.patch_size for side in pixels.shape[2:]))
-    hidden = vision.embeddings(pixels, torch.ones(grid, dtype=torch.bool)).contiguous()
-    for layer in vision.encoder.layers:
-        attention = layer.self_attn
-        projected = PackedLinear.of(attention.q_proj, attention.k_proj, attention.v_proj)(layer.layer_norm1(hidden))
-        heads = projected.view(*hidden.shape[:2], 3, -1, attention.head_dim).permute(2, 0, 3, 1, 4)
-        attended = _attend(heads[0], heads[1], heads[2], attention.scale).transpose(1, 2)
-        hidden = PackedLinear.of(attention.out_proj).added_to(hidden, attended.reshape(hidden.shape))
-        widened = PackedLinear.of(layer.mlp.fc1).with_gelu(layer.layer_norm2(hidden))
-        hidden = PackedLinear.of(layer.mlp.fc2).added_to(hidden, widened)
-    normed: Tensor = vision.post_layernorm(hidden)
-    return normed
+def run_fused(block: Any, hidden: Tensor) -> Tensor:
+    """What the block computes, with each GELU and residual sum done inside its product."""
+    attention = block.self_attn
+    projected = PackedLinear.of(attention.q_proj, attention.k_proj, attention.v_proj)(block.layer_norm1(hidden))
+    heads = projected.view(*hidden.shape[:2], 3, -1, attention.head_dim).permute(2, 0, 3, 1, 4)
+    attended = _attend(heads[0], heads[1], heads[2], attention.scale).transpose(1, 2)
+    hidden = PackedLinear.of(attention.out_proj).added_to(hidden, attended.reshape(hidden.shape))
+    widened = PackedLinear.of(block.mlp.fc1).with_gelu(block.layer_norm2(hidden))
+    return PackedLinear.of(block.mlp.fc2).added_to(hidden, widened)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

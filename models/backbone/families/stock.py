@@ -64,9 +64,12 @@ class Stock(Family):
     def vision_encoder(self) -> nn.Module:
         return nn.Module()
 
-    def encode(self, encoder: Any, images: Sequence[Image.Image]) -> list[ImageFeatures]:
+    def encode_trunks(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
         """The model encodes its images again in every pass, so their features here are only their pixels."""
         return [ImageFeatures(torch.tensor(np.array(each)).flatten(0, 1), each.height, each.width) for each in images]
+
+    def encode_rest(self, encoder: Any, trunks: Sequence[ImageFeatures]) -> list[ImageFeatures]:
+        return list(trunks)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Its own forward pass has made them already."""

@@ -1,0 +1,142 @@
+"""Image features: from memory, from disk, or else from the vision encoder."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from cachetools import LRUCache
+from PIL import Image
+
+from ...core.errors import RowError
+from ...core.records import Picture
+from ...core.settings import ImageFit
+from ...data.images.pixels import prepare_image
+from .families import ImageFeatures
+from .feature_cache import FeatureCache
+from .linears import ADAPTED_VISION_BLOCKS
+from .lora import vision_adapters
+from .model import Backbone
+
+# The pixels that are encoded at once, by device. One image keeps a CPU busy.
+ENCODED_PIXELS = {"cuda": 4_000_000}
+
+Prepare = Callable[[Picture, ImageFit], Image.Image]
+
+
+class ImageReader:
+    """Keeps at most `memory_bytes` of recent features. `disk_cache` is that of the base model's encoder.
+
+    An encoder with adapters has files of its own there, and starts from each image's trunk.
+    """
+
+    def __init__(self, backbone: Backbone, memory_bytes: int, disk_cache: FeatureCache | None = None) -> None:
+        self.backbone, self.memory_bytes, self.disk_cache = backbone, memory_bytes, disk_cache
+        self._memory = LRUCache[tuple[str, ImageFit], ImageFeatures](memory_bytes, getsizeof=lambda each: each.nbytes)
+        # Set it to 0 for features that never depend on other images. Those cached from a batch are then made again.
+        self.encoded_pixels = ENCODED_PIXELS.get(backbone.device.type, 0) if backbone.family.batches_images else 0
+        self._saved_seconds = 0.0
+
+    @cached_property
+    def _part(self) -> str:
+        """What tells these features from those of the base model's encoder."""
+        weights = [weight.detach().cpu().numpy().tobytes() for weight in vision_adapters(self.backbone).values()]
+        return hashlib.sha256(b"".join(weights)).hexdigest() if weights else ""
+
+    @property
+    def _files(self) -> FeatureCache | None:
+        cache = self.disk_cache
+        return cache and replace(cache, encoder=cache.encoder + self._part)
+
+    @property
+    def cached_bytes(self) -> int:
+        return int(self._memory.currsize)
+
+    def trunks(self, memory_bytes: int = 0) -> "ImageReader":
+        disk_cache = self.disk_cache if self.backbone.family.caches_trunks else None
+        reader = _TrunkReader(self.backbone, memory_bytes, disk_cache)
+        reader.encoded_pixels = self.encoded_pixels
+        return reader
+
+    def forget(self) -> None:
+        """Empty the memory, as is needed after the encoder's adapters have changed."""
+        self._memory.clear()
+        vars(self).pop("_part", None)
+
+    def take_saved_seconds(self) -> float:
+        """How long it once took to encode the images that were read from disk since the last call."""
+        seconds, self._saved_seconds = self._saved_seconds, 0.0
+        return seconds
+
+    def lacks(self, picture: Picture, fit: ImageFit) -> bool:
+        """Whether reading this picture would mean encoding it."""
+        return not self.has_stored(picture, fit) and (picture.digest, fit) not in self._memory
+
+    def has_stored(self, picture: Picture, fit: ImageFit) -> bool:
+        return (files := self._files) is not None and files.path(picture, fit).exists()
+
+    @torch.no_grad()
+    def read(
+        self, pictures: Iterable[Picture], fit: ImageFit, prepare: Prepare = prepare_image
+    ) -> tuple[dict[str, ImageFeatures], dict[str, RowError]]:
+        """By digest: the features, and why the other pictures cannot be read."""
+        features, unreadable = {}, {}
+        batch: dict[Picture, Image.Image] = {}
+        for picture in pictures:
+            if (cached := self._cached(picture, fit)) is not None:
+                features[picture.digest] = cached
+                continue
+            try:
+                batch[picture] = prepare(picture, fit)
+            except RowError as error:
+                unreadable[picture.digest] = error
+            if sum(image.width * image.height for image in batch.values()) > self.encoded_pixels:
+                features |= self._encode_and_keep(batch, fit)
+                batch = {}
+        return features | (self._encode_and_keep(batch, fit) if batch else {}), unreadable
+
+    def _cached(self, picture: Picture, fit: ImageFit) -> ImageFeatures | None:
+        features, seconds = self._memory.get((picture.digest, fit)), 0.0
+        if features is None and (files := self._files):
+            features, seconds = files.get(picture, fit, self.backbone.device) or (None, 0.0)
+        if features is None or (features.batched and not self.encoded_pixels):
+            return None
+        self._saved_seconds += seconds
+        return self._remembered(picture, fit, features)
+
+    def _encode(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> tuple[Sequence[ImageFeatures], float]:
+        """The features, and the seconds that were saved by reading trunks from disk."""
+        if not self._part:
+            return self.backbone.encode(list(batch.values())), 0
+        reader = self.trunks()
+        trunks, _ = reader.read(batch, fit, lambda picture, _: batch[picture])
+        return self.backbone.encode_rest([trunks[each.digest] for each in batch]), reader.take_saved_seconds()
+
+    def _encode_and_keep(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> dict[str, ImageFeatures]:
+        started = time.perf_counter()
+        made, saved_seconds = self._encode(batch, fit)
+        self._saved_seconds += saved_seconds
+        encoded = [replace(each, batched=len(batch) > 1) for each in made]
+        if files := self._files:
+            if encoded[0].tokens.is_cuda:
+                torch.cuda.synchronize(encoded[0].tokens.device)
+            per_token = (time.perf_counter() - started + saved_seconds) / sum(len(each.tokens) for each in encoded)
+            for picture, features in zip(batch, encoded, strict=True):
+                files.put(picture, fit, features, per_token * len(features.tokens))
+        return {each.digest: self._remembered(each, fit, made) for each, made in zip(batch, encoded, strict=True)}
+
+    def _remembered(self, picture: Picture, fit: ImageFit, features: ImageFeatures) -> ImageFeatures:
+        if features.nbytes <= self._memory.maxsize:
+            self._memory[picture.digest, fit] = features
+        return features
+
+
+class _TrunkReader(ImageReader):
+    @cached_property
+    def _part(self) -> str:
+        return f"without its last {ADAPTED_VISION_BLOCKS} blocks"
+
+    def _encode(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> tuple[Sequence[ImageFeatures], float]:
+        return self.backbone.family.encode_trunks(list(batch.values())), 0
