@@ -110,22 +110,18 @@ class Experiment:
                 dealt = list(zip(random.Random(0).sample(causes, len(causes)), ids, strict=True))
                 database.executemany("UPDATE labels SET cause = ? WHERE sample_id = ?", dealt)
         return {
-            "Shuffled labels": self.on_charts(shuffled, **PLAIN_LORA),
+            "Shuffled labels": self.on_charts(shuffled, lora_vision=True, **PLAIN_LORA),
             "True labels": self.on_charts(true, slow_paths=False, **WARM_START),
         }
 
     def scarce(self):
-        """Only the questions about every fifth chart have solutions."""
-        rows = [row | {"solution": None} if n // 5 % 5 else row for n, row in enumerate(self.chart_rows("train")[1])]
+        """Only the questions about every fifth chart have solutions, and the facts that those read off."""
+        rows = [plain(row) if n // 5 % 5 else row for n, row in enumerate(self.chart_rows("train")[1])]
         workspace = self.chart_workspace("scarce", rows)
         return {"Warm start": self.on_charts(workspace, ppo={"steps": 0}), "Default": self.on_charts(workspace)}
 
     def real(self, name, train, test):
-        """Only the question, answer, options and image are given."""
-        train, test = (
-            [{key: row[key] for key in ("question", "answer", "choices", "image")} for row in rows]
-            for rows in (train, test)
-        )
+        train, test = ([plain(row) for row in rows] for rows in (train, test))
         workspace = self.mined(name, train)
         test = write_rows(workspace.parent / "test.jsonl", test)
         variants = {"Default": {}, "LoRA on the bare answers": {"targets": "answers", **PLAIN_LORA}}
@@ -143,6 +139,10 @@ class Experiment:
     def chartqa(self):
         folder = self.options.real_data / "chartqa"
         return self.real("chartqa", read_rows(folder / "train.jsonl"), read_rows(folder / "test.jsonl"))
+
+
+def plain(row):
+    return {key: row[key] for key in ("question", "answer", "choices", "image") if key in row}
 
 
 def read_rows(file):

@@ -21,6 +21,11 @@ class Difference:
     def is_noise(self) -> bool:
         return self.low <= 0 <= self.high
 
+    @property
+    def standard_error(self) -> float:
+        """Roughly: a quarter of the interval."""
+        return (self.high - self.low) / 4
+
     def __str__(self) -> str:
         return f"{self.points:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
 

@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 START = -1  # The step of the starting model. The warm start is step 0, and PPO's steps follow.
 # Two stages are equal if their accuracies are this close, and equally long if their lengths are.
 EQUAL_ACCURACY, EQUAL_LENGTH = 0.01, 0.05
+# A stage that is shorter by this much is also equal if it trails within the noise. Length is measured precisely,
+# and accuracy on a few hundred rows is not.
+CLEARLY_SHORTER = 0.1
 # On fewer rows, the best score is mostly luck.
 ROWS_TO_CHOOSE = 30
 # Argmax routes are used at inference only if they keep this much of each slow path's sampled share.
@@ -64,20 +67,26 @@ def validation_steps(steps: int, validations: int) -> set[int]:
 
 
 def choose(candidates: Sequence[Candidate], groups: Sequence[str]) -> Candidate:
-    """The most accurate; among equals the shorter, and then the later. It is never less accurate than the first.
+    """The most accurate; among equals the shorter, and then the later. Only brevity excuses a score below the first's.
 
     With too few rows to choose by, a later one is taken unless it is clearly worse.
     """
-    kept, top = candidates[0], candidates[0].accuracy
-    for candidate in candidates[1:]:
-        top = max(top, candidate.accuracy)
+    start = kept = candidates[0]
+
+    def is_beaten(one: Candidate, other: Candidate) -> bool:
+        allowance = 0 if other is start else EQUAL_ACCURACY
+        if one.length < (1 - CLEARLY_SHORTER) * other.length and (change := one.minus(other, groups)):
+            allowance = max(EQUAL_ACCURACY, change.standard_error / 100)
+        return one.accuracy < other.accuracy - allowance
+
+    for place, candidate in enumerate(candidates[1:], 1):
         if len(candidate.correct) < ROWS_TO_CHOOSE:
-            changes = (candidate.minus(other, groups) for other in (kept, candidates[0]))
+            changes = (candidate.minus(other, groups) for other in (kept, start))
             wins = all(change is None or change.high >= 0 for change in changes)
         else:
-            is_contender = candidate.accuracy >= max(top - EQUAL_ACCURACY, candidates[0].accuracy)
+            is_contender = not any(is_beaten(candidate, other) for other in candidates[:place])
             is_longer = candidate.length > (1 + EQUAL_LENGTH) * kept.length
-            wins = is_contender and (kept.accuracy < top - EQUAL_ACCURACY or not is_longer)
+            wins = is_contender and (not is_longer or is_beaten(kept, candidate))
         kept = candidate if wins else kept
     return kept
 

@@ -32,21 +32,36 @@ def candidates(*scores, rows=200):
         ([(80, 70), (26, 8)], 200, -1),
         ([(80, 5), (150, 23), (149, 18), (150, 23)], 200, 1),
         ([(80, 5), (150, 23), (140, 5)], 200, 0),
-        ([(80, 70), (79, 10)], 200, -1),
+        ([(80, 70), (79, 70)], 200, -1),
         ([(3, 5), (4, 5), (2, 9)], 4, 1),
         ([(20, 5), (2, 5)], 20, -1),
     ],
-    ids=["harm", "shorter among equals", "accuracy first", "never below the start", "too few", "few, but clear harm"],
+    ids=[
+        "harm",
+        "shorter among equals",
+        "accuracy first",
+        "never below the start for nothing",
+        "too few",
+        "few, but clear harm",
+    ],
 )
 def test_the_choice(scores, rows, step):
     assert choose(candidates(*scores, rows=rows), GROUPS).step == step
 
 
+@pytest.mark.parametrize(("lost", "length", "step"), [(20, 50, 0), (20, 66, -1), (24, 50, -1)])
+def test_a_clearly_shorter_stage_may_trail_by_one_standard_error(lost, length, step):
+    start, trained = candidates((80, 70), (0, length))
+    trained = trained.model_copy(update={"correct": {row: lost <= row < 80 + 16 for row in range(200)}})
+    assert choose([start, trained], GROUPS).step == step
+
+
 @given(st.lists(st.tuples(st.integers(95, 105), st.integers(1, 30)), min_size=1, max_size=12))
-def test_what_is_kept_is_within_a_point_of_the_best_and_never_below_the_start(scores):
+def test_what_is_kept_is_near_the_best_and_below_the_start_only_if_shorter(scores):
     listed = candidates(*scores)
     kept = choose(listed, GROUPS)
-    assert kept.accuracy >= max(listed[0].accuracy, max(each.accuracy for each in listed) - 0.0101)
+    assert kept.accuracy >= listed[0].accuracy or kept.length < 0.9 * listed[0].length
+    assert kept.accuracy >= max(each.accuracy for each in listed) - 0.0201
     assert kept in (listed[-1], choose(listed[:-1] or listed, GROUPS)), "weights that were deleted never win again"
 
 
