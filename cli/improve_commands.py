@@ -107,7 +107,7 @@ def demo(
     model: Annotated[str, typer.Option(help="The model to mine and train.")] = "smolvlm-256m",
     charts: Annotated[
         int, typer.Option(min=4, help="How many charts to train on. A third as many are used for testing.")
-    ] = 90,
+    ] = 72,
 ) -> None:
     """Run `improve` on generated charts. Needs no key and no GPU."""
     from ..core.errors import GproError
