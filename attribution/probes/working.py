@@ -63,9 +63,13 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     return [(start, end) for start, end in itertools.pairwise(bounds) if text[start:end].strip()]
 
 
+def _as_arithmetic(text: str) -> str:
+    return plain(tidy(text).replace("$", ""))
+
+
 def false_equations(passage: str) -> Iterator[FalseEquation]:
     """Of plain arithmetic. The right side may be rounded, or a percentage."""
-    text = plain(tidy(passage).replace("$", ""))
+    text = _as_arithmetic(passage)
     for left, right in itertools.pairwise(find_quantities(text)):
         is_equation = left.unworked and text[left.end : right.start].strip() == "="
         if is_equation and left.value is not None and right.value is not None and right.decimals is not None:
@@ -76,7 +80,7 @@ def false_equations(passage: str) -> Iterator[FalseEquation]:
 
 def closing_calculation(text: str) -> Real | None:
     """What the plain arithmetic that the text ends with comes to."""
-    text = plain(tidy(text).replace("$", "")).rstrip()
+    text = _as_arithmetic(text).rstrip()
     last = next((each for each in find_quantities(text) if each.end == len(text)), None)
     return last.value if last is not None and last.unworked else None
 

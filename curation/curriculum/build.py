@@ -69,12 +69,11 @@ _CHOSEN = """
 SELECT *
 FROM samples JOIN chosen USING (sample_id, source, group_id)
 LEFT JOIN (
-    SELECT sample_id, list(response) AS right_responses FROM attempts SEMI JOIN chosen USING (sample_id)
-    WHERE run_id = $run_id AND correct AND finish_reason = 'stop' GROUP BY ALL
-) USING (sample_id)
-LEFT JOIN (
-    SELECT sample_id, list(response) AS wrong_responses FROM attempts SEMI JOIN chosen USING (sample_id)
-    WHERE run_id = $run_id AND NOT correct AND contains(response, '=') GROUP BY ALL
+    SELECT
+        sample_id,
+        list(response) FILTER (correct AND finish_reason = 'stop') AS right_responses,
+        list(response) FILTER (NOT correct AND contains(response, '=')) AS wrong_responses
+    FROM attempts SEMI JOIN chosen USING (sample_id) WHERE run_id = $run_id GROUP BY sample_id
 ) USING (sample_id)
 LEFT JOIN (
     SELECT
