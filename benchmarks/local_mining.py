@@ -87,7 +87,8 @@ def timed_mine(spec, ask, data, rollouts):
     """Seconds, failures, and the seconds inside the vision tower, the prompts' pass and the decode steps."""
     loader, parts = gpro_data.ModelLoader(), Counter()
     loader.load(spec)
-    watched = [(Backbone, "encode", "vision tower"), (PromptReader, "_prefill", "prompts"), (Batch, "run", "decoding")]
+    watched = [(Backbone, name, "vision tower") for name in ("encode_trunks", "encode_rest")]
+    watched += [(PromptReader, "_prefill", "prompts"), (Batch, "run", "decoding")]
 
     def clocked(function, part):
         def call(*arguments, **options):

@@ -36,6 +36,7 @@ class FeatureCache:
     folder: Path
     encoder: str
     max_bytes: float
+    evicts: bool = True  # Whether a new file may take the place of others.
 
     def path(self, picture: Picture, fit: ImageFit) -> Path:
         key = content_key(self.encoder, picture.digest, fit.model_dump())
@@ -55,7 +56,7 @@ class FeatureCache:
             # This also fails if there is no workspace, as on a worker that does not share the disk.
             if room >= 0 and shutil.disk_usage(self.folder.parent).free > _KEEP_FREE_BYTES:
                 victims = _victims(path.parent, room)
-                if victims and features.nbytes > _WRITING_SPEED * seconds:
+                if victims and (not self.evicts or features.nbytes > _WRITING_SPEED * seconds):
                     return
                 about = {"rows": str(features.rows), "columns": str(features.columns), "seconds": str(seconds)}
                 about |= {"batched": ""} if features.batched else {}

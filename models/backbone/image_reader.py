@@ -29,7 +29,7 @@ Prepare = Callable[[Picture, ImageFit], Image.Image]
 class ImageReader:
     """Keeps at most `memory_bytes` of recent features. `disk_cache` is that of the base model's encoder.
 
-    An encoder with adapters has files of its own there, and starts from each image's trunk.
+    An encoder with adapters has files of its own there. All encoders share each image's trunk.
     """
 
     def __init__(self, backbone: Backbone, memory_bytes: int, disk_cache: FeatureCache | None = None) -> None:
@@ -49,6 +49,12 @@ class ImageReader:
     def _files(self) -> FeatureCache | None:
         cache = self.disk_cache
         return cache and replace(cache, encoder=cache.encoder + self._part)
+
+    @property
+    def _trunk_files(self) -> FeatureCache | None:
+        """The base model keeps trunks for the sake of a later training run, and so only where there is room."""
+        files = self.trunks()._files
+        return files and replace(files, evicts=bool(self._part))
 
     @property
     def cached_bytes(self) -> int:
@@ -85,47 +91,49 @@ class ImageReader:
         features, unreadable = {}, {}
         batch: dict[Picture, Image.Image] = {}
         for picture in pictures:
-            if (cached := self._cached(picture, fit)) is not None:
-                features[picture.digest] = cached
-                continue
-            try:
-                batch[picture] = prepare(picture, fit)
-            except RowError as error:
-                unreadable[picture.digest] = error
+            if (recent := self._memory.get((picture.digest, fit))) and self._accepts(recent):
+                features[picture.digest] = recent
+            elif stored := self._from_disk(self._files, picture, fit):
+                features[picture.digest] = self._remembered(picture, fit, stored[0])
+            elif stored := self._from_disk(self._trunk_files, picture, fit):
+                features |= self._finish_and_keep([picture], fit, [stored[0]], time.perf_counter() - stored[1])
+            else:
+                try:
+                    batch[picture] = prepare(picture, fit)
+                except RowError as error:
+                    unreadable[picture.digest] = error
             if sum(image.width * image.height for image in batch.values()) > self.encoded_pixels:
                 features |= self._encode_and_keep(batch, fit)
                 batch = {}
         return features | (self._encode_and_keep(batch, fit) if batch else {}), unreadable
 
-    def _cached(self, picture: Picture, fit: ImageFit) -> ImageFeatures | None:
-        features, seconds = self._memory.get((picture.digest, fit)), 0.0
-        if features is None and (files := self._files):
-            features, seconds = files.get(picture, fit, self.backbone.device) or (None, 0.0)
-        if features is None or (features.batched and not self.encoded_pixels):
-            return None
-        self._saved_seconds += seconds
-        return self._remembered(picture, fit, features)
+    def _accepts(self, features: ImageFeatures) -> bool:
+        return bool(self.encoded_pixels) or not features.batched
 
-    def _encode(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> tuple[Sequence[ImageFeatures], float]:
-        """The features, and the seconds that were saved by reading trunks from disk."""
-        if not self._part:
-            return self.backbone.encode(list(batch.values())), 0
-        reader = self.trunks()
-        trunks, _ = reader.read(batch, fit, lambda picture, _: batch[picture])
-        return self.backbone.encode_rest([trunks[each.digest] for each in batch]), reader.take_saved_seconds()
+    def _from_disk(
+        self, files: FeatureCache | None, picture: Picture, fit: ImageFit
+    ) -> tuple[ImageFeatures, float] | None:
+        stored = files.get(picture, fit, self.backbone.device) if files else None
+        if stored is None or not self._accepts(stored[0]):
+            return None
+        self._saved_seconds += stored[1]
+        return stored
 
     def _encode_and_keep(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> dict[str, ImageFeatures]:
-        started = time.perf_counter()
-        made, saved_seconds = self._encode(batch, fit)
-        self._saved_seconds += saved_seconds
-        encoded = [replace(each, batched=len(batch) > 1) for each in made]
-        if files := self._files:
-            if encoded[0].tokens.is_cuda:
-                torch.cuda.synchronize(encoded[0].tokens.device)
-            per_token = (time.perf_counter() - started + saved_seconds) / sum(len(each.tokens) for each in encoded)
-            for picture, features in zip(batch, encoded, strict=True):
-                files.put(picture, fit, features, per_token * len(features.tokens))
-        return {each.digest: self._remembered(each, fit, made) for each, made in zip(batch, encoded, strict=True)}
+        started, pictures = time.perf_counter(), list(batch)
+        made = self.backbone.encode_trunks(list(batch.values()))
+        trunks = [replace(each, batched=len(batch) > 1) for each in made]
+        _store(self._trunk_files, pictures, fit, trunks, started)
+        return self._finish_and_keep(pictures, fit, trunks, started)
+
+    def _finish(self, trunks: Sequence[ImageFeatures]) -> Sequence[ImageFeatures]:
+        return [replace(each, batched=trunks[0].batched) for each in self.backbone.encode_rest(trunks)]
+
+    def _finish_and_keep(
+        self, pictures: Sequence[Picture], fit: ImageFit, trunks: Sequence[ImageFeatures], started: float
+    ) -> dict[str, ImageFeatures]:
+        _store(self._files, pictures, fit, encoded := self._finish(trunks), started)
+        return {each.digest: self._remembered(each, fit, made) for each, made in zip(pictures, encoded, strict=True)}
 
     def _remembered(self, picture: Picture, fit: ImageFit, features: ImageFeatures) -> ImageFeatures:
         if features.nbytes <= self._memory.maxsize:
@@ -138,5 +146,26 @@ class _TrunkReader(ImageReader):
     def _part(self) -> str:
         return f"without its last {ADAPTED_VISION_BLOCKS} blocks"
 
-    def _encode(self, batch: dict[Picture, Image.Image], fit: ImageFit) -> tuple[Sequence[ImageFeatures], float]:
-        return self.backbone.family.encode_trunks(list(batch.values())), 0
+    @property
+    def _trunk_files(self) -> None:
+        return None
+
+    def _finish(self, trunks: Sequence[ImageFeatures]) -> Sequence[ImageFeatures]:
+        return trunks
+
+
+def _store(
+    files: FeatureCache | None,
+    pictures: Sequence[Picture],
+    fit: ImageFit,
+    encoded: Sequence[ImageFeatures],
+    started: float,
+) -> None:
+    """Each with its share of the time since `started`."""
+    if files is None:
+        return
+    if encoded[0].tokens.is_cuda:
+        torch.cuda.synchronize(encoded[0].tokens.device)
+    per_token = (time.perf_counter() - started) / sum(len(each.tokens) for each in encoded)
+    for picture, features in zip(pictures, encoded, strict=True):
+        files.put(picture, fit, features, per_token * len(features.tokens))

@@ -67,7 +67,10 @@ class Backbone:
         return other
 
     def encode(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
-        return self.encode_rest(self.family.encode_trunks(images))
+        return self.encode_rest(self.encode_trunks(images))
+
+    def encode_trunks(self, images: Sequence[Image.Image]) -> list[ImageFeatures]:
+        return self.family.encode_trunks(images)
 
     def encode_rest(self, trunks: Sequence[ImageFeatures]) -> list[ImageFeatures]:
         return self.family.encode_rest(self.vision, trunks)

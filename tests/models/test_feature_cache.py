@@ -26,9 +26,16 @@ def any_disk(monkeypatch):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    images, encode = [], Backbone.encode
-    monkeypatch.setattr(Backbone, "encode", lambda self, batch: images.extend(batch) or encode(self, batch))
+    images, encode = [], Backbone.encode_trunks
+    monkeypatch.setattr(Backbone, "encode_trunks", lambda self, batch: images.extend(batch) or encode(self, batch))
     return images
+
+
+@pytest.fixture
+def one_shard(monkeypatch):
+    cache, path = feature_cache.FeatureCache, feature_cache.FeatureCache.path
+    monkeypatch.setattr(feature_cache, "_SHARDS", 1)
+    monkeypatch.setattr(cache, "path", lambda self, *key: self.folder / "00" / path(self, *key).name)
 
 
 def test_all_stages_together_encode_each_image_once(student, tmp_path, encoded, query):
@@ -62,6 +69,26 @@ def test_each_set_of_vision_adapters_has_its_own_features_from_one_trunk(tmp_pat
     assert torch.equal(seen[-1], adapted.encode([prepare_image(image, fit)])[0].tokens)
 
 
+def test_adapters_start_from_the_trunk_that_the_base_model_left_without_opening_the_image(tmp_path, encoded):
+    base, image = Backbone(*tiny_smolvlm()), picture(noise_image(0, (64, 64)))
+    fit, cache = ImageFit(max_pixels=64 * 64, multiple=64), feature_cache.FeatureCache(tmp_path / "features", "", 1e9)
+    ImageReader(base, 0, cache).read([image], fit)
+    adapted, prepare = ImageReader(with_lora(base, 4, vision=True), 0, cache), mock.Mock()
+    for reader in (adapted.trunks(), adapted):
+        assert image.digest in reader.read([image], fit, prepare)[0]
+    assert len(encoded) == 1 and not prepare.called
+
+
+def test_the_base_models_trunks_never_push_its_features_out(tmp_path, one_shard):
+    base, fit = Backbone(*tiny_smolvlm()), ImageFit(max_pixels=64 * 64, multiple=64)
+    images = [picture(noise_image(seed, (64, 64))) for seed in range(3)]
+    (trunk,) = base.encode_trunks([prepare_image(images[0], fit)])
+    room_for_one_trunk = feature_cache.FeatureCache(tmp_path / "features", "", trunk.nbytes + 256)
+    reader = ImageReader(base, 0, room_for_one_trunk)
+    reader.read(images, fit)
+    assert all(reader.has_stored(image, fit) for image in images)
+
+
 def test_a_model_that_is_timed_second_pays_for_its_images_too(mined, student, monkeypatch, query):
     put = feature_cache.FeatureCache.put
     monkeypatch.setattr(feature_cache.FeatureCache, "put", lambda self, *given: put(self, *given[:3], 1000))
@@ -71,11 +98,7 @@ def test_a_model_that_is_timed_second_pays_for_its_images_too(mined, student, mo
     assert result.model.seconds_per_answer >= 1000
 
 
-def test_it_stays_within_its_size_and_still_hits_in_an_epoch_that_is_larger(tmp_path, monkeypatch):
-    monkeypatch.setattr(feature_cache, "_SHARDS", 1)
-    monkeypatch.setattr(
-        feature_cache.FeatureCache, "path", lambda self, picture, _: self.folder / "00" / picture.digest
-    )
+def test_it_stays_within_its_size_and_still_hits_in_an_epoch_that_is_larger(tmp_path, one_shard):
     cache, hits = feature_cache.FeatureCache(tmp_path / "features", "encoder", 90_000), 0
     for number in list(range(25)) * 3:
         picture, features = Picture(str(number), bytes), ImageFeatures(torch.full((4, 256), float(number)), 2, 2)

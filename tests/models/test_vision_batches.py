@@ -49,8 +49,8 @@ def test_an_image_has_the_same_features_alone_and_memory_of_its_own(make, sizes)
 
 def test_training_never_uses_features_that_had_batch_mates(tmp_path, monkeypatch):
     monkeypatch.setattr(feature_cache, "_KEEP_FREE_BYTES", 0)
-    batches, encode = [], Backbone.encode
-    monkeypatch.setattr(Backbone, "encode", lambda self, images: batches.append(len(images)) or encode(self, images))
+    batches, encode = [], Backbone.encode_trunks
+    monkeypatch.setattr(Backbone, "encode_trunks", lambda self, some: batches.append(len(some)) or encode(self, some))
     ask = AskSettings(prompt="", max_new_tokens=1, image_fit=ImageFit(max_pixels=56 * 56, multiple=28))
     messages = [Message("What?", (picture(noise_image(seed, (56, 56))),)) for seed in range(4)]
     backbone = Backbone(*tiny_qwen())
