@@ -1,7 +1,7 @@
 """Linear layers arranged for passes without gradients, where they take most of the time.
 
-In bfloat16 on a CPU, torch lays a weight out afresh for every product, which doubles the cost of a decode step. Here
-it is laid out once, and projections of one input are one product.
+On a CPU, torch lays a weight out afresh for every product, which doubles the cost of a decode step. Here it is laid out
+once, and projections of one input are one product.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,8 @@ _packed: Any = WeakIdKeyDictionary()
 
 def can_pack(model: Any) -> bool:
     """Packed weights are a second copy. It goes by all memory, not what is free, so that all runs round alike."""
-    is_native = model.device.type == "cpu" and model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    has_kernels = {torch.float32: torch.cpu._is_avx2_supported, torch.bfloat16: torch.cpu._is_avx512_bf16_supported}
+    is_native = model.device.type == "cpu" and model.dtype in has_kernels and has_kernels[model.dtype]()
     return is_native and 8 * sum(weight.nbytes for weight in model.parameters()) <= psutil.virtual_memory().total
 
 

@@ -30,7 +30,9 @@ class SmolVLM(Family):
         if model.device.type == "cpu" and model.dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
             AttentionInterface.register("head_by_head", attend_head_by_head)
             self._tower.config._attn_implementation = "head_by_head"
-        self._fuses = can_pack(model) and model.config.vision_config.hidden_act == "gelu_pytorch_tanh"
+        # With a thousand rows to a product, packing gains nothing in float32.
+        packs = model.dtype == torch.bfloat16 and can_pack(model)
+        self._fuses = packs and model.config.vision_config.hidden_act == "gelu_pytorch_tanh"
 
     def vision_encoder(self) -> nn.Module:
         return nn.ModuleDict({"vision_model": self._tower, "connector": self.model.model.connector})
