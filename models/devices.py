@@ -114,7 +114,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def release_gpu_memory() -> None:
-    """Before other processes need it: torch keeps the memory of the tensors that this one has dropped."""
+    """Before another model or process needs it: torch keeps the memory of the tensors that this one has dropped."""
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()

@@ -20,11 +20,13 @@ class ModelLoader:
 
     def load(self, spec: ModelSpec, *, to_change: bool = False) -> "Policy":
         """A model that is loaded `to_change` is the caller's alone."""
+        from .devices import release_gpu_memory
         from .policy import load_policy, load_reader
 
         has_own_layers = spec.base is None or read_checkpoint_description(Path(spec.location)).tune == "full"
         key = (spec if has_own_layers else spec.base or spec).identity
         if key not in self._loaded:
-            self._loaded.clear()  # Frees the memory before it is needed again.
+            self._loaded.clear()
+            release_gpu_memory()
             self._loaded[key] = load_reader(spec)
         return load_policy(spec, self._loaded.pop(key) if to_change else self._loaded[key])

@@ -23,6 +23,7 @@ from ..curation.mining import mine
 from ..curation.sources.ingest import ingest
 from ..evaluation.evaluate import evaluate
 from ..evaluation.scores import Evaluation
+from ..inference.engine import EngineOptions, choose_engine
 from ..inference.keeping import keeping_engines
 from ..models.catalog import LATEST_CHECKPOINT, resolve_model
 from ..models.checkpoint import TrainOutcome
@@ -113,8 +114,9 @@ def improve(
     sources, test_sources = _split(data, test, reading)
     store, names = Store(layout), [source.source for source in sources]
     gpus = _gpu_count()
-    # One process shares its model between the stages. With several GPUs, training starts processes of its own.
-    shared: dict[str, Any] = {"workspace": layout.root, "loader": ModelLoader() if gpus == 1 else None}
+    # Where every stage runs in this process, they share one loaded model.
+    shares_model = gpus == 1 and not choose_engine(model, layout, EngineOptions()).is_vllm
+    shared: dict[str, Any] = {"workspace": layout.root, "loader": ModelLoader() if shares_model else None}
     asking = {"prompt": prompt, "max_new_tokens": max_new_tokens, "max_pixels": max_pixels, **shared}
 
     pool, held_out = (

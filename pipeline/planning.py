@@ -77,10 +77,10 @@ def trial_rows() -> int:
 def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loader: ModelLoader, gpus: int) -> Speeds:
     """From the rows that `run` has mined, and from timing a little training on them."""
     from ..training.distributed import ProcessGroup
-    from ..training.forecast import estimate_seconds
+    from ..training.forecast import forecast
     from ..training.plan import suited_to
     from ..training.ppo.algorithm import ppo_steps
-    from ..training.trainer import Trainer
+    from ..training.trainer import Trainer, pictures_of
     from ..training.warm_start import warm_start_phases
 
     trial, make_question = store.rows(_TRIAL, [run.run_id, TRIAL_ROWS]), QuestionMaker(store)
@@ -88,7 +88,7 @@ def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loade
     spec = resolve_model(run.location, store.layout).fitted_to_gpu(for_lora=config.base_tune == "lora")
     config = suited_to(spec, config)
     policy = loader.load(spec)
-    pictures, image = list({picture for example in examples for picture in example.question.pictures}), 0.0
+    pictures, image = pictures_of(example.question for example in examples), 0.0
     for picture in pictures[:1] * 2:  # The first call is slow.
         started = time.perf_counter()
         policy.backbone.encode([prepare_image(picture, run.ask.image_fit)])[0].tokens.cpu()
@@ -102,17 +102,15 @@ def measure_speeds(store: Store, run: Run, config: TrainConfig, rows: int, loade
     )
     trainer = Trainer(policy, examples, run.ask, timed, ProcessGroup())
     phases = warm_start_phases(trainer)
-    _, *warm, ppo = (seconds / gpus for seconds in estimate_seconds(trainer, phases))
-    per_row = {
-        phase.trains_gpr: seconds / max(1, phase.steps * (timed.warm_start.batch_size or 1))
-        for phase, seconds in zip(phases, warm, strict=True)
-    }
+    seconds = forecast(trainer, phases)
+    warm_rows = gpus * max(1, phases[0].steps * (timed.warm_start.batch_size or 1))
+    encodes_again = timed.lora_vision and not policy.backbone.family.caches_trunks  # With the adapters.
     return Speeds(
-        image=image * (2 if timed.lora_vision else 1),  # With the adapters, each is encoded again.
+        image=image * (2 if encodes_again else 1),
         mined_row=max(mining - image * len(pictures), mining / 10) / len(trial),
-        warm_row=per_row.get(False, 0),
-        gpr_row=per_row.get(True, 0),
-        ppo_question=ppo / ppo_steps(trainer) / (timed.ppo.batch_size or 1),
+        warm_row=seconds.base_warm_start / warm_rows,
+        gpr_row=seconds.gpr_warm_start / warm_rows,
+        ppo_question=seconds.ppo / gpus / ppo_steps(trainer) / (timed.ppo.batch_size or 1),
         hidden_size=policy.backbone.hidden_size,
     )
 

@@ -5,18 +5,19 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from statistics import fmean
 
 import torch
 
+from ..core.records import Picture
 from ..models.backbone.prefill import Context
 from ..models.generation import decode, schedule_for
 from ..models.policy import Policy
 from .ppo.algorithm import ppo_steps
-from .trainer import Trainer
+from .trainer import Trainer, pictures_of
 from .warm_start import WarmStart
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,16 @@ log = logging.getLogger(__name__)
 _TRAINING_PASS = {"gpr": 2.5, "lora": 2.5, "full": 3.5}
 # About this share of the questions have rollouts that are worth a backward pass.
 _SCREENED_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Seconds for each part of a run."""
+
+    images: float = 0
+    base_warm_start: float = 0
+    gpr_warm_start: float = 0
+    ppo: float = 0
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -47,55 +58,66 @@ def _decode_step_seconds(trainer: Trainer, contexts: Sequence[Context]) -> float
     return max(long - short, long / 4) / (6 * few)
 
 
-def estimate_seconds(trainer: Trainer, phases: Sequence[WarmStart]) -> list[float]:
-    """Of reading images and prompts for the first time, of each phase and then of PPO, from timing a few rows.
+def _image_seconds(trainer: Trainer, pictures: Sequence[Picture]) -> tuple[float, float]:
+    """To encode those that are not cached, and to pass them all through the part of the encoder that has adapters."""
+    fit, reader = trainer.ask.image_fit, trainer.images_to_fill
+    unseen, device = trainer.unseen(pictures), trainer.acting.device
+    seeing, adapting = _seconds(lambda: reader.read(unseen[:1], fit), device), 0.0
+    if trainer.config.lora_vision and (trunks := list(reader.read(pictures[:1], fit)[0].values())):
+        adapting = _seconds(partial(torch.no_grad()(trainer.acting.encode_rest), trunks), device)
+    return len(unseen) * seeing, len(pictures) * adapting
 
-    Responses are taken to be as long as the targets.
-    """
-    config, device, cap = trainer.config, trainer.acting.device, trainer.ask.max_new_tokens
+
+def _token_seconds(trainer: Trainer, context: Context, length: int) -> float:
+    """Of a forward pass, over copies of one prompt with a response of `length` tokens. The copies share its images."""
+    images = context.prompt.images_end
+    rows = max(1, min(trainer.config.runtime.micro_batch_tokens or 1, 2048) // (length + context.length))
+    responses = [[trainer.acting.end_token] * length] * rows
+    score = partial(
+        trainer.scorer.estimate_uncertainty, [replace(context, segments=()) for _ in responses], responses, None
+    )
+    tokens = rows * (length + context.length) - (0 if trainer.acting.is_stock else (rows - 1) * images)
+    return min(_seconds(score, trainer.acting.device) for _ in range(2)) / tokens
+
+
+def forecast(trainer: Trainer, phases: Sequence[WarmStart]) -> Forecast:
+    """From timing a few rows. Responses are taken to be as long as the targets."""
+    config, cap, processes = trainer.config, trainer.ask.max_new_tokens, trainer.processes.size
     lengths: Sequence[int] = sorted(len(target) for _, target in phases[0].rows) or [cap // 2 + 1]
     mean, long = fmean(lengths), min(cap, 2 * lengths[len(lengths) * 9 // 10])
-    questions = [example.question for example in trainer.examples]
+    questions = list(dict.fromkeys(example.question for example in trainer.examples))
     if not (contexts := list(trainer.read(questions[:1]).values())):  # Untimed: a first call is slow.
-        return [0] * (len(phases) + 2)
-    fit, reader = trainer.ask.image_fit, trainer.images_to_fill
-    pictures = list(dict.fromkeys(picture for question in questions for picture in question.pictures))
-    unseen = [picture for picture in pictures if reader.lacks(picture, fit)]
-    seeing = _seconds(lambda: reader.read(unseen[:1], fit), device)
-    adapting = 0.0  # For the part of the vision encoder that has adapters.
-    if config.lora_vision and (trunks := list(reader.read(pictures[:1], fit)[0].values())):
-        adapting = _seconds(partial(torch.no_grad()(trainer.acting.encode_rest), trunks), device)
-    adapting_a_row = adapting * len(pictures) / len(questions)
-
-    prompt, segments = contexts[0].length, contexts[0].segments
-    rows = max(1, min(config.runtime.micro_batch_tokens or 1, 2048) // (round(mean) + prompt))
-    responses = [[trainer.acting.end_token] * round(mean)] * rows
-    score = partial(
-        trainer.scorer.estimate_uncertainty, [replace(contexts[0], segments=()) for _ in responses], responses, None
-    )
-    per_token = min(_seconds(score, device) for _ in range(2)) / rows / (mean + prompt)
+        return Forecast()
+    context, pictures = contexts[0], pictures_of(questions)
+    seeing, adapting = _image_seconds(trainer, pictures)
+    per_token = _token_seconds(trainer, context, round(mean))
     training = per_token * (_TRAINING_PASS[config.base_tune] + bool(config.runtime.gradient_checkpointing))
-    # Prompts that all fit in their cache are read once, and otherwise at each use.
-    fits = len(set(questions)) * sum(part.nbytes for part in segments) <= 1e9 * (config.runtime.prompt_cache_gb or 0)
-    reading = 0 if fits else prompt * per_token
 
-    per_process = math.ceil((config.warm_start.batch_size or 1) / trainer.processes.size)
-    row_seconds = {
-        True: reading + mean * (per_token + training),
-        False: (prompt + mean) * training + adapting_a_row * _TRAINING_PASS["lora"],
-    }
-    seconds = [phase.steps * per_process * row_seconds[phase.trains_gpr] for phase in phases]
-    once = len(unseen) * seeing + len(pictures) * adapting + fits * len(set(questions)) * prompt * per_token
+    # Questions about one image come together, and share that part of their prompts.
+    shared = 0 if trainer.acting.is_stock else 1 - len({each.pictures for each in questions}) / len(questions)
+    prompt = context.length - shared * context.prompt.images_end
+    # While the base stays the same, prompts that all fit in their cache are read once, and otherwise at each use.
+    fits = len(questions) * sum(part.nbytes for part in context.segments) <= 1e9 * (config.runtime.prompt_cache_gb or 0)
+    rows = {phase.trains_gpr: phase.steps * (config.warm_start.batch_size or 1) for phase in phases}
+    base_rows, gpr_rows = rows.get(False, 0), rows.get(True, 0)
+    base = base_rows * ((prompt + mean) * training + adapting / len(questions) * _TRAINING_PASS["lora"])
+    readings = min(gpr_rows, len(questions)) if fits else gpr_rows
+    gpr = gpr_rows and adapting + readings * prompt * per_token + gpr_rows * mean * (per_token + training)
 
-    per_process = math.ceil((config.ppo.batch_size or 1) / trainer.processes.size)
-    rollouts = per_process * config.ppo.rollouts
+    asked = math.ceil((config.ppo.batch_size or 1) / processes)
+    rollouts = asked * config.ppo.rollouts
     width = min(rollouts, config.runtime.decode_batch_size or 1)
     decoding = _decode_step_seconds(trainer, contexts * width) if ppo_steps(trainer) else 0
-    step = per_process * reading + math.ceil(rollouts / width) * (mean + long) / 2 * decoding
-    trained_tokens = rollouts * mean + per_process * prompt * trainer.trains_base
+    step = math.ceil(rollouts / width) * (mean + long) / 2 * decoding
+    step += 0 if fits and not trainer.base_weights else asked * prompt * per_token
+    trained_tokens = rollouts * mean + asked * prompt * bool(trainer.base_weights)
     share = _SCREENED_SHARE if config.ppo.screening_rollouts else 1
     step += share * trained_tokens * (1.5 * per_token * bool(config.ppo.kl_weight) + config.ppo.passes * training)
-    return [once / trainer.processes.size, *seconds, ppo_steps(trainer) * step]
+    return Forecast(seeing / processes, base / processes, gpr / processes, ppo_steps(trainer) * step)
+
+
+def _rounded(seconds: float) -> timedelta:
+    return timedelta(seconds=int(float(f"{seconds:.2g}")))
 
 
 def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
@@ -114,9 +136,10 @@ def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
         *(runtime.micro_batch_tokens, runtime.decode_batch_size),
         *("on" if runtime.gradient_checkpointing else "off", runtime.prompt_cache_gb),
     )
-    once, first, *later = estimate_seconds(trainer, phases)
-    *times, ppo_time = (timedelta(seconds=int(float(f"{seconds:.2g}"))) for seconds in (once + first, *later))
-    for phase, duration in zip(phases, times, strict=True):
+    seconds = forecast(trainer, phases)
+    for phase in phases:
+        own = seconds.gpr_warm_start if phase.trains_gpr else seconds.base_warm_start
+        duration = _rounded(own + seconds.images * (phase is phases[0]))
         log.info(
             "%s: %d steps of %d rows at learning rate %g, roughly %s.",
             *(phase.name, phase.steps, config.warm_start.batch_size, phase.learning_rate, duration),
@@ -124,5 +147,6 @@ def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
     if steps := ppo_steps(trainer):
         log.info(
             "PPO: up to %d steps of %d questions x %d rollouts at learning rate %g, roughly %s.",
-            *(steps, ppo.batch_size, ppo.rollouts, ppo.decoder_learning_rate or ppo.learning_rate, ppo_time),
+            *(steps, ppo.batch_size, ppo.rollouts, ppo.decoder_learning_rate or ppo.learning_rate),
+            _rounded(seconds.ppo),
         )

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..core.console import Progress
 from ..core.errors import GproError, RowError
-from ..core.records import Message, Question, Route
+from ..core.records import Message, Picture, Question, Route
 from ..core.settings import AskSettings
 from ..data.curriculum_folder import Example
 from ..models.backbone.families import ImageFeatures
@@ -261,8 +261,7 @@ class Trainer:
     def encode_images(self, questions: Iterable[Question]) -> None:
         """Fill the disk cache ahead, if it has room, so that the first steps take no longer than the later ones."""
         images, fit = self.images_to_fill, self.ask.image_fit
-        own = self.processes.share(list(dict.fromkeys(picture for each in questions for picture in each.pictures)))
-        unseen = [picture for picture in own if images.lacks(picture, fit)]
+        unseen = self.unseen(own := self.processes.share(pictures_of(questions)))
         if images.disk_cache is None or not unseen:
             return
         with Progress("Encoding images", len(unseen)) if self.processes.is_main_process else nullcontext() as progress:
@@ -275,6 +274,9 @@ class Trainer:
                         return
                 if progress is not None:
                     progress.advance()
+
+    def unseen(self, pictures: Iterable[Picture]) -> list[Picture]:
+        return [picture for picture in pictures if self.images_to_fill.lacks(picture, self.ask.image_fit)]
 
     @property
     def images_to_fill(self) -> ImageReader:
@@ -326,6 +328,10 @@ class Trainer:
         sharing = [each.question for each in batch]  # A stock model runs a prompt again for each response.
         prompts_run = len(sharing if self.acting.is_stock else set(sharing)) if self.trains_base else 0
         return pass_tokens(len(batch), prompts_run, prompt, response)
+
+
+def pictures_of(questions: Iterable[Question]) -> list[Picture]:
+    return list(dict.fromkeys(picture for question in questions for picture in question.pictures))
 
 
 @contextmanager

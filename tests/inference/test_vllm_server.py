@@ -21,7 +21,7 @@ from gpro_data.models.catalog import resolve_model
 from support import vllm_stand_in
 from support.datasets import digit_rows, noise_image, picture, write_jsonl
 from support.processes import alive, script, wait_for
-from support.training import train
+from support.training import Killed, train
 
 pytestmark = pytest.mark.usefixtures("impatient")
 
@@ -94,6 +94,17 @@ def test_later_stages_go_on_from_it_with_or_without_vllm(student, data, calls, g
         == (gpro_data.status().runs[0])
     )
     assert query("SELECT run_id FROM runs WHERE purpose = 'mine'") == [(mined.run_id,)]
+
+
+def test_improve_mines_on_it_with_one_gpu_and_stops_it_before_training(student, data, calls, gpus, monkeypatch):
+    def stop_here(**given):
+        assert calls() and all_end(calls())
+        raise Killed
+
+    gpus(1)
+    monkeypatch.setattr("gpro_data.pipeline.improve.train", stop_here)
+    with pytest.raises(Killed):
+        gpro_data.improve(student, data, prompt="plain", max_new_tokens=4)
 
 
 def test_a_local_teacher_runs_on_it_and_its_crash_marks_no_row(mined, student, calls, gpus, monkeypatch, query):
