@@ -13,7 +13,7 @@ from ..core.errors import GproError, UsageError
 from ..core.layout import Layout, PathLike, as_strings
 from ..core.records import Question
 from ..core.settings import AskSettings, ImageFit
-from ..models.catalog import ModelSpec, resolve_model, resolve_served_model
+from ..models.catalog import FOUR_BIT, ModelSpec, resolve_model, resolve_served_model
 from ..models.loader import ModelLoader
 from ..remote.endpoints import server_endpoint
 from ..store.database import Store
@@ -61,7 +61,8 @@ class Engine:
         elif not self.servers and self.ray in (None, "local"):
             from ..models.devices import place_model
 
-            place_model(self.spec, on_any_gpu=not self._is_in_this_process)
+            # A loader may hold the model already.
+            place_model(self.spec, on_any_gpu=self.loader is not None or not self._is_in_this_process)
 
     def recognised(self, store: Store, run: Run, eval_set: Sequence[Question] | None = None) -> Run:
         """A name does not say which weights a server holds, so this finds out whose stored work is theirs."""
@@ -198,7 +199,7 @@ def student_starter(
         served_at = (servers or run.servers) if run.servers else ()
         options = EngineOptions(served_at, loader=loader).following(run)
         engine = choose_engine(run.model, store.layout, options)
-        spec = engine.spec.in_four_bits(run.identity != engine.spec.weights_identity)  # As it was mined.
+        spec = engine.spec.in_four_bits(run.identity.endswith(FOUR_BIT))  # As it was mined.
         if spec.identity != run.identity:
             raise GproError(f"{run.location} has changed since it was mined. Mine it again before probing.")
         if spec != engine.spec:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..core.errors import RowError, UsageError
+from ..core.errors import GproError, RowError, UsageError
 from ..core.hashing import derive_seed
 from ..core.layout import Layout, PathLike
 from ..core.records import Picture, Question, Reply, Route
@@ -15,6 +15,7 @@ from ..core.settings import AskSettings
 from ..data.images.pixels import decode_image, pixel_digest
 from ..prompts.templates import student_message
 from .catalog import resolve_model
+from .devices import is_out_of_memory
 from .generation import Completion, decode
 from .loader import ModelLoader
 from .policy import Policy
@@ -66,13 +67,17 @@ class Assistant:
         several = isinstance(images, Sequence) and not isinstance(images, str | bytes)
         pictures = tuple(map(picture_from, images if several else [images]))  # type: ignore[arg-type]
         asked = Question(question, (), tuple(choices), pictures)
-        (context,) = self.policy.reader.read([student_message(self.settings.prompt, asked)], self.settings)
-        if isinstance(context, RowError):
-            raise context
         seeds, cap = [derive_seed(seed, asked.input_id, 0)], self.settings.max_new_tokens
-        return reply_of(
-            self.policy, *decode(self.policy, [context], seeds, temperature=temperature, max_new_tokens=cap)
-        )
+        try:
+            (context,) = self.policy.reader.read([student_message(self.settings.prompt, asked)], self.settings)
+            if isinstance(context, RowError):
+                raise context
+            (completion,) = decode(self.policy, [context], seeds, temperature=temperature, max_new_tokens=cap)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise GproError("Out of memory. Give fewer images, or free the device.") from error
+        return reply_of(self.policy, completion)
 
 
 def load(

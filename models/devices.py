@@ -175,7 +175,7 @@ def outgrows_gpu(parameters: float, *, for_lora: bool) -> bool:
 def place_model(spec: ModelSpec, *, on_any_gpu: bool = False) -> Placement:
     """Refuses a model that cannot run here, and sets the precision of float32 products for one that can.
 
-    `on_any_gpu` judges by the GPU's size. Another job may have this one, and asking what is free takes some of it.
+    `on_any_gpu` judges by the largest GPU's size. This one may be in use, and asking what is free takes some of it.
     """
     spec, device = spec.base or spec, pick_device()
     parameters, dtype = spec.parameters, pick_dtype(device)
@@ -184,8 +184,8 @@ def place_model(spec: ModelSpec, *, on_any_gpu: bool = False) -> Placement:
         from .backbone.four_bit import skeleton, weight_bytes  # It imports transformers.
 
         weights = weight_bytes(skeleton(spec.location), dtype, four_bit=True)
-    by_size = on_any_gpu and device.type == "cuda"
-    room = torch.cuda.get_device_properties(device).total_memory if by_size else free_bytes(device)
+    sizes = [torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus_in_use()] if on_any_gpu else []
+    room = max(sizes) if sizes else free_bytes(device)
     placement = Placement(device, dtype, round(WORKING_ROOM * weights), room, spec.four_bit)
     if device.type == "cpu" and read_environment().device is None:
         _check_without_gpu(spec, parameters)
@@ -228,10 +228,11 @@ def alongside(inputs: Tensor, large: Callable[[Tensor], Tensor], small: Callable
     """Both results. On a GPU, the many small kernels of one run in the shadow of the other's large ones."""
     if not inputs.is_cuda:
         return large(inputs), small(inputs)
-    current, side = torch.cuda.current_stream(), cuda_stream(inputs.device.index, "slow paths")
+    current, side = torch.cuda.current_stream(inputs.device), cuda_stream(inputs.device.index, "slow paths")
     side.wait_stream(current)
-    with torch.cuda.stream(side):
-        second = small(inputs)
-    first = large(inputs)
-    current.wait_stream(side)
-    return first, second
+    try:
+        with torch.cuda.stream(side):
+            second = small(inputs)
+        return large(inputs), second
+    finally:  # Or a graph that is being recorded could not end, and would hide the error.
+        current.wait_stream(side)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
+
+from ..models.backbone.tokenizer import PieceDecoder
 
 
 class TextStream:
@@ -12,7 +13,7 @@ class TextStream:
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer.backend_tokenizer, stops
-        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._decoder = PieceDecoder(tokenizer)
         self._decoded = self._held = ""
         self.tokens: list[int] = []
         self.stopped = False  # At a stop string, which is left out.
@@ -23,7 +24,7 @@ class TextStream:
         for token in tokens:
             if not self.stopped:
                 self.tokens.append(token)
-                certain += self._take(self._decoder.step(self._tokenizer, token) or "")
+                certain += self._take(self._decoder.piece(token))
         return certain
 
     def finish(self) -> str:
@@ -31,7 +32,7 @@ class TextStream:
         if self.stopped:
             return ""
         whole = self._tokenizer.decode(self.tokens, skip_special_tokens=True).lstrip()
-        certain = self._take(whole[len(self._decoded) :])
+        certain = self._take(whole[len(self._decoded) :] if whole.startswith(self._decoded) else "")
         return certain + self._held.rstrip()
 
     def _take(self, piece: str) -> str:

@@ -42,7 +42,9 @@ class Backbone:
         self.hidden_size: int = family.config.hidden_size
         self.layer_count: int = family.config.num_hidden_layers
         self.context_length: int = getattr(family.config, "max_position_embeddings", sys.maxsize)
-        self.ffn_size = max(linear.out_features for linear in decoder_linears(model).values())
+        if not (linears := decoder_linears(model)):
+            raise GproError("The built-in engine cannot run weights in this form, such as FP8. Use the 16-bit model.")
+        self.ffn_size = max(linear.out_features for linear in linears.values())
         self.vocabulary_size: int = model.get_output_embeddings().out_features
         self.four_bit: bool = getattr(model, "is_loaded_in_4bit", False)
         self.weight_bytes = weight_bytes(model, self.dtype, four_bit=self.four_bit)

@@ -9,6 +9,7 @@ import torch
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast
 
 from ...core.errors import RowError, first_line
 from ...core.records import Message, Picture
@@ -35,6 +36,23 @@ class PromptTokens:
     @property
     def image_spans(self) -> list[tuple[int, int]]:
         return [(start, start + len(features.tokens)) for start, features in self.images]
+
+
+class PieceDecoder:
+    """The text that each next token of a response adds."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        self._tokenizer, self._stream = tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
+
+    def piece(self, token: int) -> str:
+        try:
+            return self._stream.step(self._tokenizer, token) or ""
+        except Exception as error:  # The library has no class for it.
+            if "Invalid prefix" not in str(error):
+                raise
+        # In Gemma's tokenizer, a stray byte spoils the characters before it, which have already been given out.
+        self._stream = DecodeStream(skip_special_tokens=True)
+        return "\ufffd" + self.piece(token)
 
 
 class ChatTokenizer:
@@ -77,8 +95,7 @@ class ChatTokenizer:
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Each token's text. A character that takes several tokens goes to the last of them."""
-        stream, tokenizer = DecodeStream(skip_special_tokens=True), self._backbone.tokenizer.backend_tokenizer
-        return [stream.step(tokenizer, token) or "" for token in tokens]
+        return list(map(PieceDecoder(self._backbone.tokenizer).piece, tokens))
 
     def _plain(self, text: str) -> list[int]:
         tokenizer = self._backbone.tokenizer

@@ -37,6 +37,11 @@ class Batch:
     @torch.inference_mode()
     def run(self, rows: Sequence[Row]) -> None:
         """Take these rows, and no others, one check further."""
+        device = self._backbone.device
+        with torch.cuda.device(device if device.type == "cuda" else -1):  # Streams and graphs use the current GPU.
+            self._run(rows)
+
+    def _run(self, rows: Sequence[Row]) -> None:
         before = self._rows  # Pages are named by their contexts' ids, which must not be reused just yet.
         self._rows = self._seated(before, rows)
         self._arrange()

@@ -66,8 +66,9 @@ class CudaGraph:
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self._step()
         except RuntimeError as error:
-            if is_out_of_memory(error):  # The batch shrinks, and is recorded again.
-                raise
+            for each in filter(None, (error, error.__context__)):  # Ending the recording can fail in its turn.
+                if is_out_of_memory(each):  # The batch shrinks, and is recorded again.
+                    raise each from None
             CudaGraph.has_failed = True
             log.warning("Decoding goes on without CUDA graphs, and so more slowly (%s)", first_line(error))
         else:

@@ -196,6 +196,22 @@ def test_a_failed_recording_falls_back_to_eager_steps(policy, requests, alone, m
     assert refusing.call_count == caplog.text.count("without CUDA graphs") == 1
 
 
+def test_memory_that_runs_out_in_a_recording_does_not_end_the_use_of_graphs(monkeypatch):
+    @contextlib.contextmanager
+    def failing_to_end(*given, **options):
+        try:
+            yield
+        finally:
+            raise RuntimeError("capturing stream has unjoined work")
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "graph", failing_to_end)
+    monkeypatch.setattr(CudaGraph, "has_failed", False)
+    with pytest.raises(torch.OutOfMemoryError):
+        CudaGraph(mock.Mock(side_effect=torch.OutOfMemoryError))._record(None)
+    assert not CudaGraph.has_failed
+
+
 def test_the_calls_of_the_gpus_kernel_decode_the_same(policy, requests, alone, monkeypatch):
     """The CPU's fused kernel stands in for it, with the shapes and strides that torch declares for the GPU's."""
     declared = torch.ops.aten._scaled_dot_product_efficient_attention.default

@@ -1,5 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from gpro_data.serving.text_stream import TextStream
 from support.tiny_models import byte_tokenizer
@@ -30,3 +32,10 @@ def test_any_bytes_come_to_what_they_are_when_decoded_at_once(tokens):
 def test_text_comes_as_soon_as_it_is_certain():
     pieces, stream = streamed(TOKENIZER.encode("aé EN ENDx"), ["END"])
     assert pieces == ["a", "", "é", "", "", "", " EN", "", "", " ", "", ""] and len(stream.tokens) == 10
+
+
+def test_a_stray_byte_after_a_character_does_not_end_a_stream_with_byte_fallback():
+    tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}, []))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    stream = TextStream(PreTrainedTokenizerFast(tokenizer_object=tokenizer), ())
+    assert stream.add([256, *"é".encode(), 0xFF, 256, 256]) + stream.finish() == "aé\ufffdaa"
