@@ -1,6 +1,5 @@
 """The commands that run every stage. Each imports the stages only when it runs."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -21,8 +20,6 @@ from .options import (
     Yes,
     parse_columns,
 )
-
-log = logging.getLogger(__name__)
 
 app = typer.Typer()
 

@@ -107,7 +107,7 @@ def audit_teacher(
     ] = "planted",
     cases: Annotated[
         int | None,
-        typer.Option("--cases", "--limit", min=2, help="How many cases. Default: 100 planted ones, or all of a set."),
+        typer.Option(min=2, help="How many cases. Default: 100 planted ones, or all of a set."),
     ] = None,
     dry_run: DryRun = False,
     max_cost: MaxCost = None,

@@ -106,7 +106,7 @@ def evaluate(
         yes=yes,
         workspace=workspace,
     )
-    (terminal.print_json if as_json else score_views.show_evaluations)(results)
+    terminal.print_json(results) if as_json else score_views.show_evaluations(results, workspace)
 
 
 @app.command()
@@ -164,10 +164,12 @@ def export(
     from . import terminal
 
     result = export(model, format=format, out=out, workspace=workspace)
-    (terminal.print_json if as_json else _show_export)(result)
+    terminal.print_json(result) if as_json else _show_export(result, workspace)
 
 
-def _show_export(result: "ExportResult") -> None:
+def _show_export(result: "ExportResult", workspace: Path | None) -> None:
+    from . import views
+
     checked, own = result.checked, sum(not answer.generated for answer in result.checked)
     print(f"Exported {result.checkpoint.name} to {result.folder}")
     print(
@@ -189,6 +191,6 @@ def _show_export(result: "ExportResult") -> None:
                 f"{name} scored {score.accuracy:.1%} on {rows} in training, with {score.length:.1f} tokens an answer."
             )
     if result.score is None:
-        command = f"gpro-data evaluate --no-slow-paths --model {shlex.quote(str(result.checkpoint))}"
+        command = views.command(f"evaluate --no-slow-paths --model {shlex.quote(str(result.checkpoint))}", workspace)
         print(f"Training did not score the model in this form. To measure it, run: {command}")
     print("Its README.md has the prompt to use, and code that runs it.")

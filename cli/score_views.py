@@ -11,7 +11,7 @@ from rich.text import Text
 from ..core.console import stderr
 from ..core.records import Reply, Route, leading_route
 from .terminal import as_text, print_table
-from .views import number_text, shares_text
+from .views import command, number_text, shares_text
 
 if TYPE_CHECKING:
     from ..evaluation.scores import Evaluation, Score
@@ -27,11 +27,17 @@ def _accuracy(score: "Score") -> str:
     )
 
 
-def _name(role: str, score: "Score") -> str:
-    return Path(score.model).name + (" with random routes" if role == "random routes" else "")
+def _names(result: "Evaluation") -> dict[str, str]:
+    """By role. They are short, unless two models would then share one."""
+    models = {score.model for score in result.scores.values()}
+    clash = len({Path(model).name for model in models}) < len(models)
+    return {
+        role: (score.model if clash else Path(score.model).name) + " with random routes" * (role == "random routes")
+        for role, score in result.scores.items()
+    }
 
 
-def show_evaluations(results: Sequence["Evaluation"]) -> None:
+def show_evaluations(results: Sequence["Evaluation"], workspace: Path | None) -> None:
     if len(results) > 1:
         _show_side_by_side(results)
     for result in results:
@@ -40,7 +46,7 @@ def show_evaluations(results: Sequence["Evaluation"]) -> None:
             ["Model", "Acc.", "Len.", "Fast / perception / reasoning", "Seconds per answer"],
             (
                 [
-                    _name(role, s),
+                    _names(result)[role],
                     _accuracy(s),
                     number_text(s.mean_tokens, ".1f"),
                     shares_text(s.route_shares),
@@ -49,7 +55,7 @@ def show_evaluations(results: Sequence["Evaluation"]) -> None:
                 for role, s in result.scores.items()
             ),
         )
-        if remarks := _remarks(result):
+        if remarks := _remarks(result, workspace):
             print(*remarks, "", sep="\n")
 
 
@@ -60,16 +66,16 @@ def _show_side_by_side(results: Sequence["Evaluation"]) -> None:
         rows: dict[str, list[str]] = {}
         for column, result in enumerate(alike):
             for role, score in result.scores.items():
-                cells = rows.setdefault(_name(role, score), ["-"] * 2 * len(alike))
+                cells = rows.setdefault(_names(result)[role], ["-"] * 2 * len(alike))
                 cells[2 * column : 2 * column + 2] = _accuracy(score), number_text(score.mean_tokens, ".1f")
         header = [name for result in alike for name in (f"{result.title}\nAcc.", "Len.")]
         print_table(["Model", *header], ([name, *cells] for name, cells in rows.items()))
 
 
-def _remarks(result: "Evaluation") -> list[str]:
+def _remarks(result: "Evaluation", workspace: Path | None) -> list[str]:
     score, remarks = result.model, []
     rivals = {
-        Path(result.base.model).name if result.base else "": result.against_base,
+        _names(result).get("base", ""): result.against_base,
         "random routes": result.against_random_routes,
     }
     for rival, change in rivals.items():
@@ -83,25 +89,22 @@ def _remarks(result: "Evaluation") -> list[str]:
     if score.route_shares and score.route_shares[Route.FAST] == 1:
         remarks.append("Every token took the fast path, so the GPR modules changed nothing.")
     if score.accuracy is None:
-        remarks.append(
-            "The answers are stored. Score them, here or elsewhere, with `gpro-data evaluate --judge gpt-4`."
-        )
+        judging = command("evaluate --judge gpt-4", workspace)
+        remarks.append(f"The answers are stored. Score them, here or elsewhere, with `{judging}`.")
     if result.judge:
         remarks.append(f"Judged by {result.judge}.")
-    for role, each in result.scores.items():
+    for name, each in zip(_names(result).values(), result.scores.values(), strict=True):
         if each.grader_accuracy is not None:
             remarks.append(
-                f"{_name(role, each)}: {100 * each.grader_accuracy:.1f} by gpro-data's grader. "
+                f"{name}: {100 * each.grader_accuracy:.1f} by gpro-data's grader. "
                 "The table follows the benchmark's own rule."
             )
         if each.ungraded:
-            remarks.append(f"{_name(role, each)}: the grader failed on {each.ungraded:,} answers, which are left out.")
+            remarks.append(f"{name}: the grader failed on {each.ungraded:,} answers, which are left out.")
         if each.hit_the_cap:
-            remarks.append(
-                f"{_name(role, each)}: {each.hit_the_cap:,} responses hit the cap of {result.max_new_tokens} tokens."
-            )
+            remarks.append(f"{name}: {each.hit_the_cap:,} responses hit the cap of {result.max_new_tokens} tokens.")
         if each.not_asked:
-            remarks.append(f"{_name(role, each)}: {each.not_asked:,} questions could not be asked, and are left out.")
+            remarks.append(f"{name}: {each.not_asked:,} questions could not be asked, and are left out.")
     return remarks + result.notes
 
 

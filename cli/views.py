@@ -217,8 +217,9 @@ def show_improved(result: "ImproveResult", workspace: Path | None) -> None:
     print("Next:", command("export --out my-model", workspace))
 
 
-def show_status(status: "Status") -> None:
+def show_status(status: "Status", workspace: Path | None) -> None:
     from ..attribution.habits import habits_text
+    from ..store.summaries import latest_answered
 
     print(f"Workspace: {status.workspace}\n")
     if status.sources:
@@ -227,8 +228,8 @@ def show_status(status: "Status") -> None:
         show_runs(status.runs)
     if status.habits:
         print(habits_text(status.habits), end="\n\n")
-    if status.runs and status.runs[-1].causes:
-        show_causes(status.runs[-1].causes, status.trust)
+    if (latest := latest_answered(status.runs)) and latest.causes:
+        show_causes(latest.causes, status.trust)
     else:
         show_trust(status.trust)
     if status.spending or status.open_batches:
@@ -251,4 +252,4 @@ def show_status(status: "Status") -> None:
     for name, path in (("Curriculum", status.curriculum), ("Checkpoint", status.checkpoint)):
         if path is not None:
             print(f"{name}: {short_path(path)}")
-    print("Next:", status.next_command)
+    print("Next:", command(status.next_command.removeprefix("gpro-data "), workspace))

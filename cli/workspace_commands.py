@@ -29,7 +29,8 @@ def status(as_json: AsJson = False, workspace: Workspace = None) -> None:
     from ..reporting.status import status
     from . import terminal, views
 
-    (terminal.print_json if as_json else views.show_status)(status(workspace=workspace))
+    result = status(workspace=workspace)
+    terminal.print_json(result) if as_json else views.show_status(result, workspace)
 
 
 @app.command()

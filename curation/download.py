@@ -29,9 +29,9 @@ def download(
     for text in data:
         if not publication_named(text) and not is_hub_reference(text):
             raise UsageError(f"{text} is nothing to download. Give one of {', '.join(PUBLICATIONS)}, or a hub id.")
+    wanted = [Benchmark.named(text) for text in benchmarks if text != "all"]
     if "all" in benchmarks or any(map(publication_named, data)):
-        benchmarks = list(BENCHMARKS)
-    wanted = list(map(Benchmark.named, benchmarks))
+        wanted += [Benchmark.named(name) for name in BENCHMARKS if all(name != each.name for each in wanted)]
     for benchmark in wanted:
         check_readable(benchmark)
 

@@ -10,8 +10,7 @@ from ..core.errors import UsageError
 from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike
 from ..core.records import Route
-from ..core.statistics import Difference as Difference
-from ..core.statistics import difference
+from ..core.statistics import Difference, difference
 from ..store.database import Store
 from ..store.runs import Run
 from ..store.spool import Row

@@ -11,6 +11,7 @@ from ..core.errors import RowError
 from ..core.records import Cause, Question, diagnosed
 from ..data.images.pixels import decode_image
 from ..store.database import Store
+from ..store.runs import ON_VLLM
 from ..store.sources import QuestionMaker
 from ..store.spool import Row
 
@@ -61,7 +62,7 @@ FROM causes
 """
 
 # Each question of an evaluation that both models have a score for, with how the base did on it.
-_PAIRED = """
+_PAIRED = f"""
 WITH roles AS (
     SELECT
         position, sample_id,
@@ -71,7 +72,8 @@ WITH roles AS (
     SELECT sample_id, arg_max(cause, (teacher_key = 'person', labelled_at)) AS cause
     FROM causes JOIN runs USING (run_id)
     WHERE settings->>'identity' IN (
-        SELECT prefix || (settings->>'identity') FROM runs, (VALUES (''), ('served ')) AS kinds(prefix)
+        SELECT prefix || replace(settings->>'identity', '{ON_VLLM}', '')
+        FROM runs, (VALUES (''), ('served ')) AS kinds(prefix)
         WHERE run_id IN (SELECT run_id FROM marks WHERE evaluation_id = $evaluation AND role = 'base')
     )
     GROUP BY ALL
@@ -202,7 +204,7 @@ def routed_answers(store: Store, evaluation_id: str, seen: bool) -> list[Row]:
     """A few answers with each token's routes, from as many categories as there are."""
     return store.rows(
         "SELECT question, answer, score, pieces, routes FROM scores "
-        "WHERE evaluation_id = ? AND seen = ? AND role = 'model' AND routes IS NOT NULL "
+        "WHERE evaluation_id = ? AND seen = ? AND role = 'model' AND routes IS NOT NULL AND score IS NOT NULL "
         "ORDER BY row_number() OVER (PARTITION BY category ORDER BY sample_id), sample_id LIMIT 4",
         [evaluation_id, seen],
     )

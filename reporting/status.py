@@ -10,7 +10,7 @@ from ..models.checkpoint import checkpoint_history
 from ..remote.spending import total_spending
 from ..store.migrations import SCHEMA_VERSION
 from ..store.reading import store_to_read
-from ..store.summaries import RunSummary, SourceSummary, summarise_runs, summarise_sources
+from ..store.summaries import RunSummary, SourceSummary, latest_answered, summarise_runs, summarise_sources
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Status:
     schema_version: int
     sources: list[SourceSummary]
     runs: list[RunSummary]
-    # These two are of the latest run.
+    # These two are of the latest run that has answers.
     trust: Trust
     habits: dict[str, int]
     spending: float
@@ -44,21 +44,22 @@ class Status:
 def status(*, workspace: PathLike | None = None) -> Status:
     layout = Layout.at(workspace)
     sources, runs, spending, open_batches = [], [], 0.0, 0
-    trust, habits = Trust([]), {}
+    trust, habits, latest = Trust([]), {}, None
     evaluated: list[str] = []
     if layout.database.is_file():
         with store_to_read(layout) as store:
             sources, runs, spending = summarise_sources(store), summarise_runs(store), total_spending(store)
-            trust = trust_in(store, runs[-1].run_id if runs else None)
-            habits = count_habits(store, runs[-1].run_id) if runs else {}
+            latest = latest_answered(runs)
+            trust = trust_in(store, latest.run_id if latest else None)
+            habits = count_habits(store, latest.run_id) if latest else {}
             open_batches = len(store.rows("SELECT tag FROM batches WHERE outcome IS NULL"))
             evaluated = [
                 Path(row["model"]).name for row in store.rows("FROM runs SEMI JOIN evaluations USING (run_id)")
             ]
     curriculum, checkpoint = layout.curricula.latest(), layout.checkpoints.latest()
-    if not runs and not curriculum and not checkpoint:
+    if not latest and not curriculum and not checkpoint:
         next_command = "mine --model MODEL" if sources else "improve --model MODEL --data FILE"
-    elif runs and runs[-1].failed and not runs[-1].causes and curriculum is None and checkpoint is None:
+    elif latest and latest.failed and not latest.causes and curriculum is None and checkpoint is None:
         next_command = "attribute --teacher probe"
     elif curriculum is None and checkpoint is None:
         next_command = "build-curriculum"

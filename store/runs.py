@@ -10,6 +10,8 @@ from ..core.layout import PathLike
 from ..core.settings import AskSettings, StrictModel
 from .database import Store
 
+ON_VLLM = " on vLLM"  # Ends the identity of an evaluation's run that vLLM answered.
+
 
 class Purpose(StrEnum):
     """Only what is mined can reach a curriculum."""
@@ -89,7 +91,7 @@ def answered_runs(store: Store, purpose: Purpose) -> list[Run]:
 def mined_run(store: Store, model: PathLike | None = None) -> Run:
     """The latest mining run that has answers, of any model or of the one named (or a run's id)."""
     rows = store.rows(
-        "SELECT settings FROM runs SEMI JOIN grades USING (run_id) WHERE purpose = 'mine' ORDER BY used_at DESC"
+        "SELECT settings FROM runs SEMI JOIN results USING (run_id) WHERE purpose = 'mine' ORDER BY used_at DESC"
     )
     runs = [Run.model_validate_json(row["settings"]) for row in rows]
     if not runs:

@@ -1,6 +1,7 @@
 """Counts of where the work stands, for `status` and for each stage's result."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .database import Store, fetch_rows
@@ -19,7 +20,6 @@ class SourceSummary:
     rejected: dict[str, int]
     held_out: int
     text_only: int
-    probeable: int
     conflicting: int
     layout: str = ""
     grader: str = ""
@@ -42,22 +42,17 @@ class RunSummary:
     def answered(self) -> int:
         return self.solved + self.failed + self.cut_off
 
-    @property
-    def unlabelled(self) -> int:
-        return self.failed - sum(self.causes.values())
-
 
 _SOURCES = """
 SELECT
     source, coalesce(usable, 0) AS usable, coalesce(kept, 0) AS kept, coalesce(held_out, 0) AS held_out,
-    coalesce(text_only, 0) AS text_only, coalesce(probeable, 0) AS probeable, coalesce(conflicting, 0) AS conflicting,
+    coalesce(text_only, 0) AS text_only, coalesce(conflicting, 0) AS conflicting,
     layout, grader
 FROM sources
 LEFT JOIN (SELECT source, count(*) AS usable FROM source_rows GROUP BY ALL) USING (source)
 LEFT JOIN (
     SELECT
-        source, count(*) AS kept, count_if(held_out) AS held_out, count_if(len(images) = 0) AS text_only,
-        count_if(len(facts) > 0 OR description IS NOT NULL) AS probeable
+        source, count(*) AS kept, count_if(held_out) AS held_out, count_if(len(images) = 0) AS text_only
     FROM samples GROUP BY ALL
 ) USING (source)
 LEFT JOIN (SELECT source, count(*) AS conflicting FROM conflicts GROUP BY ALL) USING (source)
@@ -102,3 +97,8 @@ def summarise_runs(store: Store) -> list[RunSummary]:
 
 def summarise_run(store: Store, run_id: str) -> RunSummary:
     return next(summary for summary in summarise_runs(store) if summary.run_id == run_id)
+
+
+def latest_answered(runs: Sequence[RunSummary]) -> RunSummary | None:
+    """The run that later stages work on."""
+    return next((run for run in reversed(runs) if run.answered), None)

@@ -45,7 +45,7 @@ def is_bare(response: str) -> bool:
 def numbers_in(text: str, *, signed: bool = False) -> list[str]:
     """Each spelled one way: $1,200.50 is 1200.5, and 3.00 is 3."""
     found = (_SIGNED_NUMBER if signed else _NUMBER).findall(text)
-    return [re.sub(r",|\.0+$|(?<=\.\d)0+$", "", number) for number in found]
+    return [(number.rstrip("0").rstrip(".") if "." in number else number).replace(",", "") for number in found]
 
 
 def spelled(value: Real) -> str:

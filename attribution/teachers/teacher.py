@@ -74,7 +74,14 @@ def case_record(failure: Failure) -> str:
 
 def read_judgement(text: str, failure: Failure | None) -> Label:
     """A label only if the reply validates. Without schema support, the JSON may come wrapped in prose."""
-    text = text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text
+    thought, _, reply = text.rpartition("</think>")
+    label = _read_object(reply, failure)
+    # A chat template may have opened the thought. Or there is none, and the object quotes the student's tag.
+    may_be_quoted = thought and not text.lstrip().startswith("<think>")
+    return _read_object(text, failure) if label.problem and may_be_quoted else label
+
+
+def _read_object(text: str, failure: Failure | None) -> Label:
     try:
         content, _ = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode(text, max(text.find("{"), 0))
         judgement = Judgement.model_validate_json(json.dumps(content))

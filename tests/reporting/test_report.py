@@ -152,3 +152,12 @@ def test_habits_are_counted_and_a_few_causes_are_no_headline(tmp_path, serve, cl
     assert re.search(r"Loops.*?1 of 5.*?No answer.*?1 of 5", page, re.DOTALL)
     assert all("no fair sample of the 3 unclear ones" in each for each in (shown, page))
     assert "25% have a cause" in page and "<b>100% perception" not in page
+
+
+def test_a_run_whose_source_was_removed_is_not_the_latest(mined, serve, tmp_path, cli):
+    first, server = gpro_data.status().runs[0], serve(lambda request: completion("9"))
+    later = write_jsonl(tmp_path / "later.jsonl", digit_rows(tmp_path, 3, first=50))
+    gpro_data.mine("other", later, servers=[server.url], rollouts=0)
+    assert cli("remove-source", "later").code == 0
+    assert mined_run(Store(Layout.at(None))).run_id == first.run_id and gpro_data.report().is_file()
+    assert "Next: gpro-data attribute --teacher probe --workspace gpro-run" in cli("status", "-w", mined).out

@@ -66,7 +66,7 @@ def test_stored_empty_replies_are_asked_again_and_their_labels_go_stale(data, se
     assert query(f"SELECT {counts}, (SELECT count(score) FROM scores)") == [(7, 7, 1, 7)]
     student.respond = lambda request: completion("99")
     run = gpro_data.mine("m", servers=[student.url], rollouts=0).run
-    assert (run.failed, run.unlabelled, len(student.requests)) == (8, 1, 17)
+    assert (run.failed, sum(run.causes.values()), len(student.requests)) == (8, 7, 17)
 
 
 def test_a_run_of_held_out_rows_alone_stops_being_the_latest(data, serve):

@@ -221,3 +221,12 @@ def test_the_simple_prompt_takes_a_letter(mined, serve):
     server = serve(lambda request: completion(next(replies)))
     result = unaudited("smolvlm-like", servers=[server.url], limit=3)
     assert (result.causes, result.problems) == ({"perception": 1, "reasoning": 1}, {"invalid reply": 1})
+
+
+@pytest.mark.parametrize("thought", ["", "<think>It is \\frac{1}{2}.</think>", "It is \\frac{1}{2}.</think>"])
+def test_a_thought_before_the_label_is_passed_over_whoever_opened_it(thought):
+    assert read_judgement(thought + judgement(), None).cause == "perception"
+
+
+def test_a_label_may_quote_the_students_tags():
+    assert read_judgement(judgement(evidence="It wrote </think> twice."), None).evidence == "It wrote </think> twice."
