@@ -13,6 +13,7 @@ from ..models.loader import ModelLoader
 from ..remote.spending import total_spending
 from ..store.database import Store
 from ..store.runs import mined_run, now
+from ..store.selection import RowSelection
 from ..store.summaries import RunSummary, summarise_run
 from .agreement import Agreement, agreements
 from .audit import overrule_audit, with_audit
@@ -52,6 +53,7 @@ def attribute(
     *,
     model: PathLike | None = None,
     limit: int | None = DEFAULT_LIMIT,
+    within: RowSelection | None = None,
     servers: Sequence[str] = (),
     prompt: str | None = None,
     reply_tokens: int | None = None,
@@ -68,6 +70,8 @@ def attribute(
     loader: ModelLoader | None = None,
 ) -> AttributeResult:
     """Label the first `limit` failures (None for all) of the latest mined model, or of `model`.
+
+    `within` keeps it to some of the rows.
 
     Unless `yes` is set, this asks before it spends money or sends images off the machine. A teacher that has not
     passed an audit sits a short one first, and labels nothing if it fails, unless `skip_audit` is set. The facts
@@ -88,7 +92,9 @@ def attribute(
         key = chosen.key
         retry_before = now() if retry_problems else None
         work = Work(
-            run.run_id, run.ask.image_fit, partial(pending_failures, store, run.run_id, limit, key, retry_before)
+            run.run_id,
+            run.ask.image_fit,
+            partial(pending_failures, store, run.run_id, limit, key, retry_before, within),
         )
         if skip_audit and not dry_run:
             overrule_audit(store, chosen, overruled=True)
@@ -97,10 +103,10 @@ def attribute(
         if verify is not False and not dry_run:
             verify_labels(store, run, key, student_starter(store, run, (), loader), insist=bool(verify))
     elif dry_run:
-        rows = first_failures(store, run.run_id, limit).total
+        rows = first_failures(store, run.run_id, limit, within).total
         estimate = Estimate(PROBE, "this machine", rows, 0, 0, 0.0, total_spending(store))
     elif summarise_run(store, run.run_id).failed:
-        label_by_probes(store, run, limit, student_starter(store, run, servers, loader))
+        label_by_probes(store, run, limit, within, student_starter(store, run, servers, loader))
 
     def counts(column: str, view: str) -> dict[str, int]:
         query = f"SELECT {column}, count(*) AS n FROM {view} WHERE run_id = ? AND teacher_key = ? GROUP BY 1 ORDER BY 1"

@@ -9,6 +9,7 @@ from ..core.settings import ImageFit
 from ..store.database import Store
 from ..store.reuse import share_labels
 from ..store.runs import now
+from ..store.selection import RowSelection, narrowing
 from ..store.sources import QuestionMaker
 from ..store.spool import Row
 
@@ -28,7 +29,7 @@ ORDER BY place, sample_id
 
 _FIRST_FAILURES = """
 SELECT sample_id FROM results
-WHERE run_id = $run_id AND result = 'failed'
+WHERE run_id = $run_id AND result = 'failed' AND {within}
 ORDER BY place, sample_id LIMIT $limit
 """
 
@@ -86,19 +87,26 @@ class Failures(NamedTuple):
 
 
 def pending_failures(
-    store: Store, run_id: str, limit: int | None, teacher_key: str, retry_before: str | None
+    store: Store,
+    run_id: str,
+    limit: int | None,
+    teacher_key: str,
+    retry_before: str | None,
+    within: RowSelection | None = None,
 ) -> Failures:
     """Of the first `limit` failures, those that this teacher has no outcome for.
 
     A problem met before the time `retry_before` counts as no outcome.
     """
     share_labels(store)  # A batch of another run may just have ended.
-    chosen = f"({_FIRST_FAILURES}) {_UNLABELLED}"
-    return _read(store, chosen, run_id=run_id, limit=limit, teacher_key=teacher_key, retry_before=retry_before)
+    condition, given = narrowing(within)
+    chosen = f"({_FIRST_FAILURES.format(within=condition)}) {_UNLABELLED}"
+    return _read(store, chosen, run_id=run_id, limit=limit, teacher_key=teacher_key, retry_before=retry_before, **given)
 
 
-def first_failures(store: Store, run_id: str, limit: int | None) -> Failures:
-    return _read(store, _FIRST_FAILURES, run_id=run_id, limit=limit)
+def first_failures(store: Store, run_id: str, limit: int | None, within: RowSelection | None = None) -> Failures:
+    condition, given = narrowing(within)
+    return _read(store, _FIRST_FAILURES.format(within=condition), run_id=run_id, limit=limit, **given)
 
 
 def unlabelled_among(

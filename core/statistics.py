@@ -1,4 +1,4 @@
-"""The difference between two models on the same questions, and whether it is more than noise."""
+"""The difference between two models on the same questions, whether it is more than noise, and rounding."""
 
 import math
 from collections import defaultdict
@@ -46,3 +46,8 @@ def difference(changes: Sequence[tuple[str, float]]) -> Difference | None:
     margin = (1.96 + 2.4 / max(draws - 2, 0.2)) * max(math.sqrt(variance), 1) / len(changes)
     fixed, broken = sum(change > 0 for _, change in changes), sum(change < 0 for _, change in changes)
     return Difference(100 * mean, 100 * max(mean - margin, -1), 100 * min(mean + margin, 1), fixed, broken)
+
+
+def two_figures(value: float) -> float:
+    """Rounded, for an estimate that has no more precision than that."""
+    return float(f"{value:.2g}")

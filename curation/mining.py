@@ -20,18 +20,13 @@ from ..models.loader import ModelLoader
 from ..store.database import Snapshot, Store
 from ..store.reuse import reuse_greedy_answers
 from ..store.runs import Purpose, Run, answered_runs, is_known, save_run
+from ..store.selection import SELECTED, RowSelection
 from ..store.sources import QuestionMaker
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
 from .cut_offs import cut_off_advice
 from .sources.ingest import ingest
 
 log = logging.getLogger(__name__)
-
-_CHOSEN = """
-SELECT sample_id, input_id, source, position, group_id FROM sample_index
-WHERE held_out = $held_out AND sample_id IN (SELECT sample_id FROM source_rows WHERE list_contains($sources, source))
-ORDER BY place, sample_id LIMIT $limit
-"""
 
 # In group order, so that questions about one image meet in a batch. Groups are named by hashes, so a run
 # that is stopped early has still mined a random sample. Rows that were skipped before come last and in any order,
@@ -43,7 +38,7 @@ WITH progress AS (
         count(*) FILTER (rollout BETWEEN 1 AND $rollouts) AS sampled
     FROM grades WHERE run_id = $run_id GROUP BY ALL
 ), pending AS (
-    FROM ({_CHOSEN}) LEFT JOIN progress USING (sample_id)
+    FROM ({SELECTED}) LEFT JOIN progress USING (sample_id)
     WHERE failed IS NULL OR (failed AND sampled < $rollouts)
     QUALIFY row_number() OVER (PARTITION BY input_id ORDER BY sample_id) = 1
 ), done AS (
@@ -59,7 +54,7 @@ ORDER BY CASE WHEN skipped THEN random() END NULLS FIRST, group_id, pending.inpu
 
 _SKIPPED_ROLLOUTS = f"""
 SELECT count(*) AS n, min(reason || ': ' || detail) AS example
-FROM skipped_rollouts SEMI JOIN ({_CHOSEN}) USING (sample_id)
+FROM skipped_rollouts SEMI JOIN ({SELECTED}) USING (sample_id)
 WHERE run_id = $run_id AND rollout <= $rollouts
 """
 
@@ -95,15 +90,6 @@ class _RunOptions:
             servers=engine.servers,
             by_vllm=engine.is_vllm,
         )
-
-
-@dataclass(frozen=True)
-class _Selection:
-    """Which rows are mined. Its fields are the parameters of _CHOSEN."""
-
-    sources: list[str]
-    limit: int | None
-    held_out: bool
 
 
 def mine(
@@ -157,7 +143,7 @@ def mine(
         decontaminate=decontaminate,
         workspace=layout.root,
     )
-    store, selection = Store(layout), _Selection([source.source for source in sources], limit, held_out)
+    store, selection = Store(layout), RowSelection([source.source for source in sources], limit, held_out)
     run = _ask_what_is_missing(store, student.asking(run.ask), run, selection, rollouts)
     summary = _checked_summary(store, run)
     if note := temperature_note(store, run):
@@ -174,9 +160,9 @@ def _latest_run_of(spec: ModelSpec, runs: Sequence[Run]) -> Run | None:
 
 
 @keeping_engines()
-def _ask_what_is_missing(store: Store, engine: Engine, run: Run, selection: _Selection, rollouts: int) -> Run:
+def _ask_what_is_missing(store: Store, engine: Engine, run: Run, selection: RowSelection, rollouts: int) -> Run:
     """Returns the run that holds the answers. For a served model, that depends on which weights the server has."""
-    chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({_CHOSEN})", asdict(selection))[0]["n"]
+    chosen = store.rows(f"SELECT count(DISTINCT input_id) AS n FROM ({SELECTED})", asdict(selection))[0]["n"]
     if not chosen:
         why = "No row is held out" if selection.held_out else "Every row is held out or rejected"
         raise GproError(f"{why}, so there is nothing to mine. Give --data other rows.")
@@ -185,7 +171,7 @@ def _ask_what_is_missing(store: Store, engine: Engine, run: Run, selection: _Sel
     backend, save = cache(engine.start), partial(save_run, store, run, as_latest=not selection.held_out)
     wanted = asdict(selection) | {"run_id": run.run_id, "rollouts": rollouts}
     with claim(store.layout.run_lock(run.run_id), f"Mining {run.model} in this way"):
-        if reuse_greedy_answers(store, run, _CHOSEN, asdict(selection)):
+        if reuse_greedy_answers(store, run, SELECTED, asdict(selection)):
             save()
             regrade(store)
         # Rows that differ only in their gold are asked once. Grading the rest may turn up more failures.
@@ -200,7 +186,7 @@ def _ask_what_is_missing(store: Store, engine: Engine, run: Run, selection: _Sel
     return run
 
 
-def _check_rollouts(store: Store, run: Run, selection: _Selection, rollouts: int) -> None:
+def _check_rollouts(store: Store, run: Run, selection: RowSelection, rollouts: int) -> None:
     (skipped,) = store.rows(_SKIPPED_ROLLOUTS, asdict(selection) | {"run_id": run.run_id, "rollouts": rollouts})
     if skipped["n"]:
         raise GproError(

@@ -21,7 +21,8 @@ from ..inference.runner import replies_to, temperature_note
 from ..models.catalog import LATEST_CHECKPOINT, ModelSpec, resolve_model
 from ..models.loader import ModelLoader
 from ..store.database import Store
-from ..store.runs import Purpose, Run, mined_run, now
+from ..store.runs import ON_VLLM, Purpose, Run, mined_run, now
+from ..store.selection import RowSelection
 from ..store.spool import Row
 from .benchmarks import BENCHMARKS, benchmark_eval_set, benchmark_to_evaluate
 from .eval_sets import EvalSet, own_eval_set, workspace_eval_set
@@ -42,6 +43,7 @@ def evaluate(
     image_root: PathLike | None = None,
     grader: str | None = None,
     limit: int | None = None,
+    within: RowSelection | None = None,
     against: PathLike | None = None,
     random_routes: bool = False,
     slow_paths: bool | None = None,
@@ -61,7 +63,8 @@ def evaluate(
     """Greedy answers to `benchmarks` and `data`, or else to the workspace's held-out rows. A rerun resumes.
 
     A checkpoint is compared with its base, or with the model `against`; "none" compares with nothing. Given only a
-    `judge`, this scores the stored answers that need one. `image_root` and `grader` are for `data`.
+    `judge`, this scores the stored answers that need one. `image_root` and `grader` are for `data`, and
+    `within` is for the held-out rows.
     """
     if limit is not None and limit < 1:
         raise UsageError("--limit must be at least 1.")
@@ -106,7 +109,7 @@ def evaluate(
         ]
         store = Store(layout, create=bool(eval_sets))
         evaluator = _Evaluator(store, chosen, baseline, ask, random_routes)
-        ids = [evaluator.evaluate(eval_set) for eval_set in eval_sets or [_default_eval_set(store, limit)]]
+        ids = [evaluator.evaluate(eval_set) for eval_set in eval_sets or [_default_eval_set(store, limit, within)]]
     if judge:
         judge_answers(store, ids, Judge(judge, as_strings(judge_servers), yes))
     return [result for evaluation_id in ids for result in read_evaluation(store, evaluation_id)]
@@ -123,8 +126,8 @@ def _check_comparable(spec: ModelSpec, baseline: ModelSpec | None, ask: AskSetti
         )
 
 
-def _default_eval_set(store: Store, limit: int | None) -> EvalSet:
-    if (eval_set := workspace_eval_set(store, HELD_OUT, None, limit)).items:
+def _default_eval_set(store: Store, limit: int | None, within: RowSelection | None) -> EvalSet:
+    if (eval_set := workspace_eval_set(store, HELD_OUT, within.sample_ids(store) if within else None, limit)).items:
         return eval_set
     if (folder := store.layout.curricula.latest()) and folder.is_dir():
         examples = read_examples(folder, read_manifest(folder).files.get("validation", []))
@@ -186,7 +189,7 @@ class _Evaluator:
     def _answers(self, engine: Engine, eval_set: EvalSet) -> tuple[Run, list[Reply | None]]:
         spec, shares = engine.spec, engine.route_shares
         # vLLM's times and rounding are its own, so its answers must not stand in for a checkpoint's base later.
-        identity = f"{spec.identity} on vLLM" if engine.is_vllm else spec.identity
+        identity = spec.identity + ON_VLLM if engine.is_vllm else spec.identity
         run = Run(
             purpose=Purpose.EVALUATE,
             model=spec.name,

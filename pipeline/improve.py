@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.records import diagnosed
 from ..core.settings import read_description
+from ..core.statistics import two_figures
 from ..curation.curriculum.build import build_curriculum
 from ..curation.mining import mine
 from ..curation.sources.ingest import ingest
@@ -32,9 +33,11 @@ from ..remote.endpoints import Endpoint, require_key
 from ..reporting.report import report
 from ..store.database import Store
 from ..store.runs import mined_run
+from ..store.selection import SELECTED, RowSelection
 from ..store.summaries import RunSummary, SourceSummary, summarise_run
 from ..training.config import TrainConfig, read_config
 from ..training.run import TrainResult, train
+from ..training.schedule import EQUAL_LENGTH
 from .planning import Plan, Rows, make_plan, measure_speeds, trial_rows
 
 log = logging.getLogger(__name__)
@@ -42,10 +45,10 @@ log = logging.getLogger(__name__)
 # Unless the user says otherwise, so many of the rows are held out for the test.
 TEST_SHARE, MAX_TEST_ROWS = 0.2, 1000
 
-_ROWS = """
+_ROWS = f"""
 SELECT count(DISTINCT sample_id) AS count, count(DISTINCT digest) AS images FROM (
     SELECT sample_id, unnest(list_append(list_transform(images, lambda image: image.digest), NULL)) AS digest
-    FROM samples WHERE held_out = ? AND list_contains(?, source)
+    FROM samples SEMI JOIN ({SELECTED}) USING (sample_id)
 )
 """
 
@@ -68,9 +71,7 @@ class ImproveResult:
         if change is None or not change.points:
             return None
         # With the margin at 0.7 of the change, four tests in five would find it.
-        return int(
-            float(f"{self.test.model.questions * ((change.high - change.low) / 2 / 0.7 / change.points) ** 2:.2g}")
-        )
+        return int(two_figures(self.test.model.questions * ((change.high - change.low) / 2 / 0.7 / change.points) ** 2))
 
 
 def improve(
@@ -119,9 +120,8 @@ def improve(
     shared: dict[str, Any] = {"workspace": layout.root, "loader": ModelLoader() if shares_model else None}
     asking = {"prompt": prompt, "max_new_tokens": max_new_tokens, "max_pixels": max_pixels, **shared}
 
-    pool, held_out = (
-        Rows(**store.rows(_ROWS, [held, each])[0]) for held, each in ((False, names), (True, test_sources))
-    )
+    training, testing = RowSelection(names), RowSelection(test_sources, held_out=True)
+    pool, held_out = (Rows(**store.rows(_ROWS, vars(each))[0]) for each in (training, testing))
     asked = (os.fspath(model), names, test_sources, prompt, max_new_tokens, max_pixels, budget and rounds, budget)
     plan_file = layout.plans / f"{content_key(asked, vars(pool), vars(held_out), config.model_dump())[:12]}.json"
     if plan_file.is_file():
@@ -134,6 +134,9 @@ def improve(
             draft.write_text(plan.model_dump_json(indent=2), encoding="utf-8")
     _announce(plan, pool, rounds, teacher, budget)
 
+    # The workspace may hold other data, and more mined rows than the plan has time for.
+    training, testing = replace(training, first=plan.rows), replace(testing, first=plan.test_rows)
+    paying: dict[str, Any] = {"servers": servers, "max_cost": max_cost, "yes": yes, "skip_audit": skip_audit}
     current: PathLike = plan.model
     results: list[TrainResult] = []
     run_ids = []
@@ -141,10 +144,8 @@ def improve(
         log.info("Round %d of up to %d: mining and labelling.", number, rounds)
         with keeping_engines():  # Until training needs the GPUs.
             run_ids.append(run_id := mine(current, names, limit=plan.rows, **asking).run.run_id)
-            attribute(
-                teacher, model=run_id, servers=servers, max_cost=max_cost, yes=yes, skip_audit=skip_audit, **shared
-            )
-            curriculum = build_curriculum(model=run_id, **shared).folder
+            attribute(teacher, model=run_id, within=training, **paying, **shared)
+            curriculum = build_curriculum(model=run_id, within=training, **shared).folder
         log.info("Round %d of up to %d: training.", number, rounds)
         results.append(result := train(model=current, curriculum=curriculum, config=plan.config, **shared))
         improved = _improved(result.outcome)
@@ -156,12 +157,11 @@ def improve(
     layout.checkpoints.set_latest(checkpoint := Path(current))
 
     log.info("Testing on rows that were not used for anything else.")
-    limit = plan.test_rows if plan.test_rows < held_out.count else None
     with keeping_engines():
         if teacher == PROBE and diagnosed(summarise_run(store, run_ids[0]).causes):  # To report which were fixed.
             mine(plan.model, test_sources, held_out=True, rollouts=0, limit=plan.test_rows, **asking)
-            attribute(PROBE, model=run_ids[0], **shared)
-        tested = evaluate(checkpoint, data=test or (), limit=limit, against=plan.model, **shared)[0]
+            attribute(PROBE, model=run_ids[0], within=testing, **shared)
+        tested = evaluate(checkpoint, within=testing, against=plan.model, **shared)[0]
     if os.fspath(model) == LATEST_CHECKPOINT:  # From now on, that means the new checkpoint.
         plan_file.unlink()
     page = report(model=run_ids[0], workspace=layout.root)
@@ -196,7 +196,7 @@ def _improved(outcome: TrainOutcome) -> bool:
     """It is more accurate than the model that it started from, or as accurate and shorter."""
     if outcome.gain is None:
         return True
-    return outcome.gain.points > 0 or outcome.validation["length"] < 0.95 * outcome.stages[0].length
+    return outcome.gain.points > 0 or outcome.validation["length"] < (1 - EQUAL_LENGTH) * outcome.stages[0].length
 
 
 def _announce(plan: Plan, pool: Rows, rounds: int, teacher: str, budget: float | None) -> None:
@@ -208,7 +208,7 @@ def _announce(plan: Plan, pool: Rows, rounds: int, teacher: str, budget: float |
     )
     log.info(
         "From the start, that takes about %s%s. You can stop it, and run the same command to go on.",
-        timedelta(seconds=int(float(f"{seconds:.2g}"))),
+        timedelta(seconds=int(two_figures(seconds))),
         "" if teacher == PROBE else ", plus the teacher's time",
     )
     if budget is not None and seconds > 1.1 * budget:

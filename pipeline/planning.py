@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..core.records import Kind
 from ..core.settings import StrictModel
 from ..curation.curriculum.selection import MAX_DEFAULT_SIZE
-from ..curation.curriculum.splits import MAX_VALIDATION_ROWS, VALIDATION_SHARE
+from ..curation.curriculum.splits import validation_size
 from ..data.curriculum_folder import Example
 from ..data.images.pixels import prepare_image
 from ..models.catalog import resolve_model
@@ -18,7 +18,7 @@ from ..store.database import Store
 from ..store.runs import Run
 from ..store.sources import QuestionMaker
 from ..training.config import TrainConfig, with_defaults_for
-from ..training.schedule import steps_for
+from ..training.schedule import validation_steps
 
 # So many rows are mined first, to time them. They count towards the real run.
 TRIAL_ROWS, _TRIAL_ROWS_A_GPU = 32, 256
@@ -123,7 +123,8 @@ def make_plan(
     limit = math.inf if budget is None else budget
 
     def testing(rows: int) -> float:
-        return test.images_in(rows) * speeds.image + 2 * rows * answer
+        """Both models answer, and the starting one is mined, to report which causes were fixed."""
+        return test.images_in(rows) * speeds.image + 3 * rows * answer
 
     def mining(rows: int) -> float:
         return rows * speeds.mined_row * (1 + _AFTER_MINING)
@@ -136,7 +137,7 @@ def make_plan(
     rows = _most(pool.count, lambda rows: encoding(rows) + rounds * mining(rows) <= _MINING_SHARE * left)
     left = (left - encoding(rows)) / rounds - mining(rows)
 
-    validation = min(int(VALIDATION_SHARE * rows), MAX_VALIDATION_ROWS)
+    validation = validation_size(rows)
     size = min(rows - validation, MAX_DEFAULT_SIZE)
     whole = with_defaults_for(config, size, speeds.hidden_size)
     epochs, gpr_epochs, batch = (
@@ -148,9 +149,10 @@ def make_plan(
     check = 2 * validation * answer  # With the slow paths on and off.
 
     def ppo(steps: int) -> float:
-        return steps * batch * speeds.ppo_question + min(whole.ppo.validations, math.ceil(steps / 10)) * check
+        checks = len(validation_steps(steps, whole.ppo.validations) - {0})
+        return steps * batch * speeds.ppo_question + checks * check
 
-    steps = steps_for(whole.ppo.epochs or 0, size, batch) if whole.ppo.steps is None else whole.ppo.steps
+    steps = whole.ppo.steps_for(size)
     left -= 1.5 * check
     # The warm start gives most of the gain, so PPO is cut first.
     if warm + ppo(steps) > left:

@@ -15,7 +15,9 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 from ..core.errors import UsageError, first_line
 from ..core.layout import PathLike
 from ..core.settings import StrictModel, first_problem
+from ..core.statistics import two_figures
 from ..models.checkpoint import HEAD_SIZE, SlowPath, Tune
+from .schedule import steps_for
 
 RECIPES = ("paper-3b", "paper-7b")
 Method = Literal["lora", "plain-lora", "gpr", "full"]
@@ -102,6 +104,15 @@ class PPOConfig(StrictModel):
     value_learning_rate: float = Field(default=1e-3, gt=0)
     validations: int = Field(default=10, ge=0)  # 0 keeps the last weights, whatever they score.
     patience: int | None = Field(default=None, ge=0)  # Validations without improvement before stopping. 0 never stops.
+
+    @model_validator(mode="after")
+    def _screening_can_disagree(self) -> Self:
+        if self.screening_rollouts == 1:
+            raise ValueError("one screening rollout cannot disagree with itself, so give 0, or at least 2")
+        return self
+
+    def steps_for(self, rows: int) -> int:
+        return steps_for(self.epochs or 0, rows, self.batch_size or 1) if self.steps is None else self.steps
 
 
 class RuntimeConfig(StrictModel):
@@ -199,7 +210,7 @@ def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int) -> Train
     narrowness = min(1, 576 / hidden_size)
 
     def rate(tuned: float, power: float = 1) -> float:
-        return float(f"{tuned * narrowness**power:.2g}")
+        return two_figures(tuned * narrowness**power)
 
     is_paper = config.tune == "gpr"
     decoder_rates = {"gpr": (None, None), "lora": (rate(4e-4, 0.5), rate(1e-4, 0.5)), "full": (1e-5, 1e-6)}

@@ -13,6 +13,7 @@ from statistics import fmean
 import torch
 
 from ..core.records import Picture
+from ..core.statistics import two_figures
 from ..models.backbone.prefill import Context
 from ..models.generation import decode, schedule_for
 from ..models.policy import Policy
@@ -117,7 +118,7 @@ def forecast(trainer: Trainer, phases: Sequence[WarmStart]) -> Forecast:
 
 
 def _rounded(seconds: float) -> timedelta:
-    return timedelta(seconds=int(float(f"{seconds:.2g}")))
+    return timedelta(seconds=int(two_figures(seconds)))
 
 
 def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:

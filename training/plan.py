@@ -18,7 +18,7 @@ from ..grading import grader_version
 from ..models.catalog import FAMILY_NAMES, FOUR_BIT, ModelSpec, resolve_model
 from ..models.checkpoint import read_checkpoint_description
 from ..models.hub import config_file
-from .config import TrainConfig, with_defaults_for
+from .config import GPRConfig, TrainConfig, with_defaults_for
 
 log = logging.getLogger(__name__)
 
@@ -140,6 +140,8 @@ def _check_continuable(checkpoint: Path, config: TrainConfig) -> None:
         raise UsageError(f"{checkpoint} can be trained further only as it was begun: give --tune {start.tune}{rank}.")
     if start.lora_vision and config.lora_vision is False:
         raise UsageError(f"{checkpoint} has adapters on its vision tower. Leave out --no-lora-vision.")
+    if start.shape and config.gpr != GPRConfig() and config.gpr.model_dump() != start.train_config.get("gpr"):
+        raise UsageError(f"{checkpoint} already has GPR modules, whose shape cannot change. Leave out [gpr].")
     if start.paths and start.paths != config.paths:
         raise UsageError(
             f"{checkpoint} has these slow paths: {', '.join(start.paths)}. Make --tune and --without agree with that."

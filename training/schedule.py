@@ -11,12 +11,20 @@ from ..core.hashing import derive_seed
 from ..core.records import Question
 
 WARM_UP_SHARE = 0.05
+# Training goes on while it shortens responses by more than this share.
+EQUAL_LENGTH = 0.05
 # At most so many questions about one image follow each other, so that a batch still holds several images.
 _QUESTIONS_TOGETHER = 6
 
 
 def steps_for(epochs: float, rows: int, batch_size: int) -> int:
     return math.ceil(epochs * rows / batch_size)
+
+
+def validation_steps(steps: int, validations: int) -> set[int]:
+    """Evenly spaced up to the last, and never so close that validating would cost more than training."""
+    count = min(validations, max(1, steps // 10))
+    return {0, steps, *(round(steps * part / count) for part in range(count))}
 
 
 class Sampler:

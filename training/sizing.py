@@ -117,6 +117,7 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
     most_tokens, most_sequences, most_cached = _LARGEST[footprint.device_type]
     # A decoder in training changes at every update, so its keys and values are never worth keeping.
     cache = 0 if config.tune != "gpr" else max(0, min(0.25 * (room - least), most_cached))
+    cache = cache if config.runtime.prompt_cache_gb is None else 1e9 * config.runtime.prompt_cache_gb
     room -= cache
     recompute = config.runtime.gradient_checkpointing
     if recompute is None:

@@ -26,9 +26,9 @@ from .logs import LOG_FILE, Record, Track, append_to_log, read_log, tracking, wr
 from .plan import TrainPlan
 from .ppo.algorithm import PPO, ppo_steps
 from .saving import STATE_FILE, publish_checkpoint, restore_state, save_state
-from .schedule import learning_rate_scale
+from .schedule import learning_rate_scale, validation_steps
 from .trainer import Diverged, Metrics, Trainer
-from .validation import Validator, validation_steps
+from .validation import Validator
 from .warm_start import WarmStart, warm_start_phases
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,8 @@ def fit(plan: TrainPlan, loader: ModelLoader | None) -> None:
         try:
             trainer = Trainer(policy, examples, plan.ask, plan.config, processes, plan.manifest.order == "shuffled")
             with tracking(trainer.config, plan.ppo_folder) as track:
-                _train(trainer, validation if plan.config.ppo.validations else [], policy.sample_routes, plan, track)
+                checked = validation if plan.config.ppo.validations else []
+                asked_to_stop = _train(trainer, checked, policy.sample_routes, plan, track)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -65,10 +66,12 @@ def fit(plan: TrainPlan, loader: ModelLoader | None) -> None:
                 "Out of memory. Free the device, or lower micro_batch_tokens or decode_batch_size under [runtime] in "
                 "--config; the run resumes."
             ) from error
-        processes.gather(None)
+        if any(processes.gather(asked_to_stop)):  # Too late to stop this run, but whatever follows it must not start.
+            raise Interrupted
 
 
-def _train(trainer: Trainer, validation: Sequence[Example], sample_routes: bool, plan: TrainPlan, track: Track) -> None:
+def _train(trainer: Trainer, validation: Sequence[Example], sample_routes: bool, plan: TrainPlan, track: Track) -> bool:
+    """Returns whether it was asked to stop after its last step."""
     phases = warm_start_phases(trainer)
     if not ppo_steps(trainer) and not any(phase.steps for phase in phases):
         raise GproError(
@@ -94,6 +97,9 @@ def _train(trainer: Trainer, validation: Sequence[Example], sample_routes: bool,
     if trainer.processes.is_main_process:
         logs = {"warm_start": warm_log, "ppo": read_log(plan.ppo_folder / LOG_FILE), "validation": validator.curve()}
         publish_checkpoint(plan, trainer, validator, logs, stopped_early)
+        (plan.ppo_folder / STATE_FILE).unlink(missing_ok=True)  # Nothing resumes from these, and they can be large.
+        validator.discard()
+    return stop.is_set()
 
 
 def _run_warm_start(

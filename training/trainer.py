@@ -90,10 +90,10 @@ class Trainer:
         config = with_defaults_for(config, len(examples), start.backbone.hidden_size)
         backbone, tune = start.backbone, config.base_tune
         # Each part is seeded by itself, so that plain LoRA starts from the same adapters as LoRA with GPR modules.
-        with _seeded(config.seed):
+        with seeded(config.seed):
             self.gpr = start.gpr or _new_gpr(backbone, config)
         if tune == "lora":
-            with _seeded(config.seed):
+            with seeded(config.seed):
                 backbone = with_lora(backbone, config.lora_rank, vision=bool(config.lora_vision))
         self.acting = backbone
         self.learning = backbone.with_parts(sharded_copy(backbone)) if tune == "full" else backbone
@@ -335,7 +335,7 @@ def pictures_of(questions: Iterable[Question]) -> list[Picture]:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

@@ -17,13 +17,14 @@ from ..data.curriculum_folder import Example
 from ..models.checkpoint import StageScore, TrainOutcome
 from .logs import Record
 from .ppo.rollouts import Rollout, replay, roll_out, routes_taken
+from .schedule import EQUAL_LENGTH
 from .trainer import Trainer, route_counts, route_shares
 
 log = logging.getLogger(__name__)
 
 START = -1  # The step of the starting model. The warm start is step 0, and PPO's steps follow.
-# Two stages are equal if their accuracies are this close, and equally long if their lengths are.
-EQUAL_ACCURACY, EQUAL_LENGTH = 0.01, 0.05
+# Two stages are equal if their accuracies are this close.
+EQUAL_ACCURACY = 0.01
 # A stage that is shorter by this much is also equal if it trails within the noise. Length is measured precisely,
 # and accuracy on a few hundred rows is not.
 CLEARLY_SHORTER = 0.1
@@ -58,12 +59,6 @@ class Candidate(StrictModel):
 
 
 _CANDIDATES = TypeAdapter(list[Candidate])
-
-
-def validation_steps(steps: int, validations: int) -> set[int]:
-    """Evenly spaced up to the last, and never so close that validating would cost more than training."""
-    count = min(validations, max(1, steps // 10))
-    return {0, steps, *(round(steps * part / count) for part in range(count))}
 
 
 def choose(candidates: Sequence[Candidate], groups: Sequence[str]) -> Candidate:
@@ -194,6 +189,11 @@ class Validator:
             gain=best.minus(start, self._groups),
             note=note,
         )
+
+    def discard(self) -> None:
+        """Delete its files, once a checkpoint holds what they say."""
+        self._file.unlink()
+        shutil.rmtree(self.best_weights)
 
     def _stages(self) -> tuple[StageScore, ...]:
         """The start, the warm start and PPO's best step. Each is compared with the stage that it adds something to."""

@@ -10,6 +10,7 @@ from ...data.graders import grade_response, grades_key, read_grader
 from ...grading import Outcome
 from ...store.database import Store
 from ...store.runs import Run
+from ...store.selection import RowSelection
 from ...store.sources import read_sources
 from ...store.spool import Row
 from ..failures import PROBE, Failure, Label, failures_by_id, first_failures
@@ -69,9 +70,11 @@ def _design(
     ]
 
 
-def label_by_probes(store: Store, run: Run, limit: int | None, start_student: StartBackend) -> None:
+def label_by_probes(
+    store: Store, run: Run, limit: int | None, within: RowSelection | None, start_student: StartBackend
+) -> None:
     update_probe_labels(store, run)
-    failures = list(first_failures(store, run.run_id, limit).rows)
+    failures = list(first_failures(store, run.run_id, limit, within).rows)
     experiments = _design(store, run, failures, start_student, read_more=can_read_tables())
     stored = store.rows("FROM labels WHERE run_id = ? AND teacher_key = ?", [run.run_id, PROBE])
     unchanged = {(row["sample_id"], row["cause"], row["evidence"]) for row in stored}

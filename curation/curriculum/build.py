@@ -28,6 +28,7 @@ from ...models.checkpoint import public_name
 from ...models.loader import ModelLoader
 from ...store.database import Store, fetch_rows
 from ...store.runs import Run, mined_run
+from ...store.selection import RowSelection, narrowing
 from ...store.sources import QuestionMaker, SourceRecord, read_sources
 from ..sources.ingest import mend_sources
 from .exports import EXPORTS, check_exportable
@@ -52,7 +53,7 @@ FROM results JOIN (SELECT sample_id, group_id FROM sample_index) USING (sample_i
 LEFT JOIN (SELECT run_id, sample_id, cause, teacher, teacher_key FROM ({labels})) USING (run_id, sample_id)
 ANTI JOIN conflicts USING (sample_id)
 WHERE run_id = $run_id AND NOT held_out AND coalesce(cause, '') NOT IN ('not_a_failure', 'bad_question')
-    AND sample_id NOT IN (
+    AND {within} AND sample_id NOT IN (
         SELECT sample_id FROM (SELECT sample_id, unnest(group_keys) AS digest FROM source_rows)
         SEMI JOIN benchmark_images USING (digest)
     )
@@ -118,6 +119,7 @@ class _Request:
     targets: TargetStyle
     formats: Sequence[str]
     out: PathLike | None
+    within: RowSelection | None
 
 
 @keeping_engines()
@@ -125,6 +127,7 @@ def build_curriculum(
     size: int | None = None,
     *,
     model: PathLike | None = None,
+    within: RowSelection | None = None,
     teacher: str | None = None,
     seed: int = 0,
     order: Order = "shuffled",
@@ -139,7 +142,7 @@ def build_curriculum(
 
     `shares` are those of perception failures, reasoning failures and solved rows. `targets` is what the warm start
     learns. With "auto", that follows from what each question needs, and the student may be asked to find that out.
-    The same seed gives the same bytes.
+    The pool is all mined rows, or those `within` a selection. The same seed gives the same bytes.
     """
     if (size is not None and size < 1) or seed < 0:
         raise UsageError("--size must be at least 1, and --seed cannot be negative.")
@@ -152,7 +155,7 @@ def build_curriculum(
         raise UsageError("Give --shares three numbers, for perception, reasoning and solved rows, such as 40,40,20.")
     by_kind = None if shares is None else {kind: each / sum(shares) for kind, each in zip(SHARES, shares, strict=True)}
     store = Store(Layout.at(workspace))
-    request = _Request(size, teacher, seed, order, by_kind, targets, formats, out)
+    request = _Request(size, teacher, seed, order, by_kind, targets, formats, out, within)
     build = partial(_build, store, mined_run(store, model), request, loader)
     try:
         return build()
@@ -171,8 +174,9 @@ def _build(store: Store, run: Run, request: _Request, loader: ModelLoader | None
     update_probe_labels(store, run)
     adopt_earlier_sides(store)
     with store.open() as database:
-        query = _POOL.format(labels="FROM causes" if teacher is None else _ONE_TEACHERS)
-        parameters = {"run_id": run.run_id} | ({} if teacher is None else {"teacher": teacher})
+        condition, given = narrowing(request.within)
+        query = _POOL.format(labels="FROM causes" if teacher is None else _ONE_TEACHERS, within=condition)
+        parameters = {"run_id": run.run_id, **given} | ({} if teacher is None else {"teacher": teacher})
         pool = pl.DataFrame(database.sql(query, params=parameters).to_arrow_table())
         if teacher is not None and pool["teacher"].is_null().all():
             raise GproError(f"{teacher} has labelled no failure of {run.model}. Run `gpro-data attribute` first.")

@@ -59,7 +59,7 @@ def select_rows(
     if size is None and shares is None and len(pool) <= MAX_DEFAULT_SIZE:
         chosen, notes = pool, list[str]()
     else:
-        chosen, notes = _oversample(pool, size or min(len(pool), MAX_DEFAULT_SIZE), shares or SHARES, rng)
+        chosen, notes = _oversample(pool, size, shares or SHARES, rng)
     chosen = chosen[rng.permutation(len(chosen))]
     if order != "shuffled":
         chosen = chosen.sort("difficulty", descending=order == "hard-first", maintain_order=True)
@@ -79,10 +79,14 @@ def _with_unlabelled(shares: Mapping[Kind, float], pool: pl.DataFrame, size: int
 
 
 def _oversample(
-    pool: pl.DataFrame, size: int, shares: Mapping[Kind, float], rng: np.random.Generator
+    pool: pl.DataFrame, asked: int | None, shares: Mapping[Kind, float], rng: np.random.Generator
 ) -> tuple[pl.DataFrame, list[str]]:
+    size = asked or min(len(pool), MAX_DEFAULT_SIZE)
     shares, notes = _with_unlabelled(shares, pool, size), []
     pool = pool.filter(pl.col("kind").is_in([kind.value for kind in shares]))
+    if pool.is_empty():
+        raise GproError("No training row is of a kind that --shares gives a share. Change it, or leave it out.")
+    size = asked or min(size, MAX_REPEATS * len(pool))
     if size > MAX_REPEATS * len(pool):
         raise GproError(
             f"{len(pool):,} training rows, each used at most {MAX_REPEATS} times, give a curriculum of "

@@ -51,9 +51,13 @@ def with_sides(database: DuckDBPyConnection, pool: pl.DataFrame) -> pl.DataFrame
     return decide_sides(pool.join(pl.DataFrame(database.sql(_SIDES).to_arrow_table()), on="sample_id"))
 
 
+def validation_size(rows: int) -> int:
+    return min(int(VALIDATION_SHARE * rows), MAX_VALIDATION_ROWS) if rows >= SMALLEST_POOL_TO_SPLIT else 0
+
+
 def decide_sides(pool: pl.DataFrame) -> pl.DataFrame:
     """Fill in `side` where it is null. Of the groups that do not train yet, the first in `turn` validate."""
-    wanted = min(int(VALIDATION_SHARE * len(pool)), MAX_VALIDATION_ROWS) if len(pool) >= SMALLEST_POOL_TO_SPLIT else 0
+    wanted = validation_size(len(pool))
     groups = pool.filter(pl.col("side").fill_null("validation") == "validation").group_by("turn").len().sort("turn")
     first = groups.filter(pl.col("len") <= wanted).filter(pl.col("len").cum_sum() <= wanted)["turn"].to_list()
     side = pl.when(pl.col("turn").is_in(first)).then(pl.lit("validation")).otherwise(pl.lit("train"))

@@ -31,7 +31,8 @@ def is_right(response: str, question: Question) -> bool:
 def can_be_guessed(question: Question) -> bool:
     """It has options, is a yes or no, or offers its answer as one of two."""
     gold, text = question.answers[0].lower().rstrip("."), question.text.lower()
-    return bool(question.choices) or gold in ("yes", "no", "true", "false") or (" or " in text and gold in text)
+    is_offered = " or " in text and re.search(rf"(?<![\w.]){re.escape(gold)}(?!\w|[.,]\d)", text)
+    return bool(question.choices or gold in ("yes", "no", "true", "false") or is_offered)
 
 
 def is_sound(response: str, question: Question) -> bool:

@@ -1,5 +1,6 @@
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import gpro_data
 from gpro_data.cli.improve_commands import parse_duration
+from gpro_data.data.curriculum_folder import read_manifest
 from gpro_data.inference.local import LocalBackend
 from gpro_data.pipeline import improve as module
 from gpro_data.pipeline.planning import Rows, Speeds, make_plan
@@ -111,3 +113,19 @@ def test_a_plan_fits_its_budget_and_cuts_only_what_does_not_fit(count, per_image
 
 def test_times_are_read_as_people_write_them():
     assert [parse_duration(text) for text in ("90s", "20m", "20 min", "1.5h", "1h30m")] == [90, 1200, 1200, 5400, 5400]
+
+
+def test_it_labels_trains_and_tests_only_the_rows_of_its_plan(student, tmp_path, monkeypatch, query):
+    asking = {"prompt": "plain", "max_new_tokens": 4}
+    other, own = (write_jsonl(tmp_path / f"{n}.jsonl", digit_rows(tmp_path, 30, first=n)) for n in (0, 30))
+    gpro_data.mine(student, [other, own], holdout=0.3, rollouts=0, **asking)
+    cut = {"rows": 12, "test_rows": 4}
+    monkeypatch.setattr(module, "make_plan", lambda *given: make_plan(*given).model_copy(update=cut))
+    gpro_data.improve(student, own, config=QUICK.changed(tune="plain-lora", ppo={"steps": 0}), **asking)
+
+    manifest = read_manifest(Path(gpro_data.status().curriculum))
+    assert list(manifest.sources) == ["30"] and manifest.rows + manifest.validation_rows <= 12
+    assert query("SELECT DISTINCT source FROM labels JOIN samples USING (sample_id)") == [("30",)]
+    tested = query("SELECT DISTINCT sample_id FROM scores ORDER BY 1")
+    probed = query("SELECT DISTINCT sample_id FROM attempts JOIN samples USING (sample_id) WHERE held_out ORDER BY 1")
+    assert len(tested) == 4 and tested == probed

@@ -2,6 +2,7 @@ import json
 import re
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -16,6 +17,7 @@ from gpro_data.core.layout import Layout
 from gpro_data.models.backbone.layers import DecoderLayer
 from gpro_data.training.plan import make_plan
 from gpro_data.training.ppo.algorithm import PPO
+from gpro_data.training.validation import Validator
 from gpro_data.training.warm_start import WarmStart
 from support.datasets import noise_image
 from support.training import Killed, colour_questions, gradient_norms, train, weights, write_rows
@@ -297,3 +299,19 @@ def test_metrics_reach_a_real_tracker(curriculum, tmp_path):
     events = EventAccumulator(str(next(tmp_path.glob("gpro-run/training/ppo-*/gpro-data")))).Reload()
     assert [event.value for event in events.Scalars("ppo/reward")] == pytest.approx([s["reward"] for s in result.ppo])
     assert {"warm_start/loss", "ppo/clip_fraction", "validation/accuracy"} <= set(events.Tags()["scalars"])
+
+
+def test_settings_that_would_have_no_effect_are_refused(curriculum):
+    with pytest.raises(GproError, match="at least 2"):
+        train(curriculum, ppo={"screening_rollouts": 1})
+    first = train(curriculum, ppo={"steps": 0, "validations": 0}).checkpoint
+    with pytest.raises(GproError, match="shape cannot change"):
+        train(curriculum, model=first, gpr={"layer_spacing": 1})
+
+
+def test_ctrl_c_during_the_last_validation_keeps_the_checkpoint_and_still_stops(curriculum, monkeypatch, tmp_path):
+    check = Validator.check
+    monkeypatch.setattr(Validator, "check", lambda *given: signal.raise_signal(signal.SIGINT) or check(*given))
+    with pytest.raises(GproError, match="Stopped"):
+        train(curriculum, ppo={"steps": 0})
+    assert train(curriculum, ppo={"steps": 0}).checkpoint.is_dir(), "it is finished, so nothing is validated again"

@@ -100,7 +100,7 @@ def test_the_best_stage_is_the_checkpoint_and_its_slow_paths_can_be_switched(
     measured = scripted({(step, slow_paths): 30})
     result = train(rows, tune="lora", ppo={"steps": 2})
     torch.testing.assert_close(weights(result), measured[step], atol=0, rtol=0)
-    assert [path.name for path in tmp_path.glob("gpro-run/training/ppo-*/kept-*")] == [f"kept-{step}"]
+    assert not list(tmp_path.glob("gpro-run/training/ppo-*/**/*.safetensors")), "the checkpoint is the one copy"
     assert result.outcome.ppo_step == step and result.outcome.gain.points == 62.5 and not result.outcome.gain.is_noise
     for switch, routed in ((None, slow_paths), (True, True), (False, False)):
         assert bool(gpro_data.load(result.checkpoint, slow_paths=switch).ask("Which?").routes) == routed

@@ -195,7 +195,7 @@ def write_adapter(adapters: Adapters, base_model: str, out: Path) -> None:
     }
     save_weights(out / "adapter_model.safetensors", weights, {"format": "pt"})
     (rank,) = {len(down) for down, _ in adapters.values()}
-    config = {
+    config = {  # PEFT's own writer adds every field of its version, which older readers may not know.
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...models.gpr.modules import normalise, zero_linear
 from ...models.scoring import Scores
 from ..config import PPOConfig
+from ..trainer import seeded
 from .rewards import Reward
 from .rollouts import Rollout
 
@@ -71,8 +72,7 @@ def advantages_by_value(rollouts: Sequence[RankedRollout], values: Tensor, confi
 
 def value_head(hidden_size: int, seed: int) -> nn.Sequential:
     """It reads the final hidden state without shaping it, and is no part of a checkpoint."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         return nn.Sequential(nn.Linear(hidden_size, _VALUE_WIDTH), nn.GELU(), zero_linear(_VALUE_WIDTH, 1))
 
 

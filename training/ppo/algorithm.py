@@ -14,7 +14,6 @@ from ...core.hashing import derive_seed
 from ...core.iterables import batched
 from ...data.curriculum_folder import Example
 from ...models.scoring import Scores
-from ..schedule import steps_for
 from ..trainer import Loss, Metrics, Trainer, adamw, route_shares
 from ..warm_start import Target, score_targets
 from .advantages import RankedRollout, advantages_by_group, advantages_by_value, rank_group, value_head, values_of
@@ -285,7 +284,4 @@ class PPO:
 
 
 def ppo_steps(trainer: Trainer) -> int:
-    config = trainer.config.ppo
-    if config.steps is not None:
-        return config.steps
-    return steps_for(config.epochs or 0, len(trainer.examples), config.batch_size or 1)
+    return trainer.config.ppo.steps_for(len(trainer.examples))

@@ -8,6 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import gpro_data
+from gpro_data.core.records import Kind
 from gpro_data.curation.curriculum.selection import MAX_REPEATS, select_rows
 from gpro_data.data.curriculum_folder import read_examples, read_manifest
 from gpro_data.data.images.pixels import decode_image, pixel_digest
@@ -199,3 +200,10 @@ def test_rows_held_out_after_mining_stay_out(mined, query):
     used = {example.question.sample_id for example in read_examples(result.folder, result.manifest.files["train"])}
     held_out = {sample_id for (sample_id,) in query("SELECT sample_id FROM samples WHERE held_out")}
     assert held_out and not held_out & used
+
+
+def test_shares_with_no_size_take_what_their_kinds_can_fill():
+    shares = {Kind.PERCEPTION: 1, Kind.REASONING: 0, Kind.SOLVED: 0}
+    assert len(select_rows(pool(5, 100, 100), None, seed=0, shares=shares).sample_ids) == 20
+    with pytest.raises(gpro_data.GproError, match="--shares"):
+        select_rows(pool(0, 100, 100), None, seed=0, shares=shares)

@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpro_data
+from gpro_data.attribution.probes.working import numbers_in
 from gpro_data.core.records import Question
 from gpro_data.curation.curriculum import working
-from gpro_data.curation.curriculum.working import condense
+from gpro_data.curation.curriculum.working import can_be_guessed, condense
 from gpro_data.data.curriculum_folder import read_examples
 from gpro_data.grading import grade
 from gpro_data.prompts.templates import builtin_template
@@ -100,3 +101,21 @@ def test_only_the_targets_of_a_restyled_curriculum_differ(serve, tmp_path, cli, 
     for example in short:
         assert example.targets == ((kept + "\\boxed{{{}}}").format(*example.question.answers * 2),)
     assert {"answers": "answers alone"}.get(style, style) in (tmp_path / "short" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "guessable"),
+    [
+        ("Is it higher in 2019 or 2020?", "2019", True),
+        ("Is it red or blue?", "Blue", True),
+        ("How many bars are 20 or more?", "2", False),
+        ("How many bars are 2.5 or more?", "2", False),
+        ("How many bars are 2.5 or more?", "5", False),
+    ],
+)
+def test_a_question_offers_its_answer_only_as_a_whole_word(text, gold, guessable):
+    assert can_be_guessed(Question(text, (gold,))) is guessable
+
+
+def test_a_number_has_one_spelling():
+    assert numbers_in("0.250, $1,200.50, 3.00, 100 and 10.0") == ["0.25", "1200.5", "3", "100", "10"]
