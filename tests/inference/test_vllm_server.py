@@ -1,6 +1,5 @@
 """vLLM needs a GPU, so a stand-in takes its flags. In one test it hands over to a real `transformers serve`."""
 
-import json
 import os
 import resource
 import signal
@@ -11,6 +10,7 @@ import psutil
 import pytest
 import torch
 import transformers as hf
+from PIL import Image
 
 import gpro_data
 from gpro_data.core.layout import Layout
@@ -176,15 +176,16 @@ with launched(Launch("vLLM", ["vllm", "serve", "model"], {}, Path("log"), "")):
     assert all_end(calls())
 
 
-def test_a_real_transformers_server_with_smolvlm(tmp_path, calls, query, monkeypatch):
-    from gpro_data.data.charts import write_charts
+def test_a_real_transformers_server_with_smolvlm(tmp_path, calls, query, monkeypatch, float32):
+    """In float32, because a CPU that emulates bfloat16 takes minutes."""
     from gpro_data.models.hub import model_folder
 
     with monkeypatch.context() as patch:
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         model = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
-    rows = list(map(json.loads, write_charts(tmp_path / "charts.jsonl", 1).read_text().splitlines()))
-    data = write_jsonl(tmp_path / "rows.jsonl", [rows[0], rows[0] | {"question": "Tell a story.", "answer": "77"}])
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "red.png")
+    rows = [{"question": "What color is this image?", "answer": "red"}, {"question": "Tell a story.", "answer": "77"}]
+    data = write_jsonl(tmp_path / "rows.jsonl", [row | {"image": "red.png"} for row in rows])
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("STAND_IN", "transformers")
     gpro_data.mine(model, data, engine="vllm", max_new_tokens=16, prompt="brief", rollouts=2)

@@ -82,7 +82,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * 10**9))
 
 
-def test_a_job_on_the_first_gpu_does_not_keep_a_model_from_the_others(gpu, monkeypatch):
+def test_a_small_or_busy_first_gpu_does_not_keep_a_model_from_the_others(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda n: SimpleNamespace(total_memory=(8e9, 80e9)[n]))
     monkeypatch.setattr(devices, "free_bytes", lambda device: 10**9)
     assert place("qwen2.5-vl-7b", on_any_gpu=True).device.type == "cuda"
     for name, on_any_gpu in (("qwen2.5-vl-7b", False), ("qwen2.5-vl-72b", True)):

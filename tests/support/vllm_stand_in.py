@@ -41,9 +41,9 @@ def main(folder, _, model, *flags):
     draft.rename(draft.with_name(f"call-{len(list(Path(folder).glob('call-*')))}.json"))
     if behaviour == "transformers":
         settings = json.dumps({"processor_kwargs": json.loads(options["--mm-processor-kwargs"])})
-        address = ["--host", options["--host"], "--port", options["--port"]]
+        passed_on = [word for flag in ("--host", "--port", "--dtype") for word in (flag, options[flag])]
         program = Path(sys.executable).with_name("transformers")
-        os.execl(program, program, "serve", model, *address, "--chat-template-kwargs", settings)
+        os.execl(program, program, "serve", model, *passed_on, "--chat-template-kwargs", settings)
     if behaviour == "fails to start":
         sys.exit(CRASH)
 
