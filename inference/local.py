@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -82,7 +83,10 @@ class LocalBackend:
             self._policy = replace(self._policy, reader=self._policy.reader.emptied())
         self._has_worked = True
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as preparers, ThreadPoolExecutor(1) as grader:
-            _Work(self._policy, run, grader, deliver).answer(self._windows(run.ask.image_fit, iter(tasks), preparers))
+            work = partial(_Work, self._policy, run, grader, deliver)
+            # A prompt that did not fit beside the running rows gets the device to itself, once they have ended.
+            for task in work(alone=False).answer(self._windows(run.ask.image_fit, iter(tasks), preparers)):
+                work(alone=True).answer(iter([_Window([task], {})]))
 
     def _windows(self, fit: ImageFit, tasks: Iterator[Task], preparers: ThreadPoolExecutor) -> Iterator[_Window]:
         """Always one ahead, so that a window's images are decoded while the one before is answered."""
@@ -121,17 +125,21 @@ class _Answered(NamedTuple):
 
 
 class _Work:
-    """One call of `LocalBackend.work`."""
+    """Tasks that share one decoder."""
 
-    def __init__(self, policy: Policy, run: Run, grader: ThreadPoolExecutor, deliver: Deliver) -> None:
+    def __init__(self, policy: Policy, run: Run, grader: ThreadPoolExecutor, deliver: Deliver, *, alone: bool) -> None:
         self._policy, self._run, self._grader, self._deliver = policy, run, grader, deliver
-        self._decoder = roomy_decoder(policy)
+        self._decoder, self._alone = roomy_decoder(policy), alone
+        self._crowded_out: list[Task] = []
         self._asked: dict[Row, tuple[_Prompt, int]] = {}
         self._grading: list[Future[list[_Prompt]]] = []
 
-    def answer(self, windows: Iterator[_Window]) -> None:
-        """Grades are looked at when there is room, and not when they happen to be ready. So a run that is repeated
-        has the same batches, and rounds in the same way."""
+    def answer(self, windows: Iterator[_Window]) -> list[Task]:
+        """Returns the tasks whose prompts there was no memory to read.
+
+        Grades are looked at when there is room, and not when they happen to be ready. So a run that is repeated
+        has the same batches, and rounds in the same way.
+        """
         decoder, more = self._decoder, True
         while more or decoder.busy or self._grading:
             if decoder.wants_more:
@@ -142,6 +150,7 @@ class _Work:
                 more = self._read(next(windows, None))
             if answered := [self._answered(row) for row in decoder.advance()]:
                 self._grading.append(self._grader.submit(self._grade, answered))
+        return self._crowded_out
 
     def _read(self, window: _Window | None) -> bool:
         if window is None:
@@ -152,6 +161,9 @@ class _Work:
         saved_seconds = reader.images.take_saved_seconds() / max(1, sum(isinstance(each, Context) for each in contexts))
         skips, done = [], 0
         for task, context in zip(window.tasks, contexts, strict=True):
+            if context is _OUT_OF_MEMORY and not self._alone:
+                self._crowded_out.append(task)
+                continue
             rollouts = task.rollouts if task.greedy_failed_before else (GREEDY,)
             if isinstance(context, RowError):
                 skips.append(task.skipped(context.reason, context.detail))

@@ -44,21 +44,22 @@ def test_batches_shrink_when_memory_runs_out_and_the_results_are_the_same(mine, 
     assert query(ALL_ATTEMPTS, "cramped") == query(ALL_ATTEMPTS, "roomy")
 
 
-def test_a_row_that_does_not_fit_alone_is_skipped_and_later_windows_are_whole(mine, monkeypatch):
+@pytest.mark.parametrize("fits_alone", [False, True])
+def test_a_row_that_does_not_fit_is_tried_alone_at_the_end_and_later_windows_are_whole(mine, monkeypatch, fits_alone):
     real_read, sizes, too_large = PromptReader.read, [], []
 
     def read(self, messages, *arguments):
         sizes.append(len(messages))
         too_large[:] = too_large or messages[:1]
-        if too_large[0] in messages:
+        if too_large[0] in messages and not (fits_alone and len(sizes) > 11):
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
         return real_read(self, messages, *arguments)
 
     monkeypatch.setattr(PromptReader, "read", read)
     monkeypatch.setattr("gpro_data.inference.local.MAX_ROWS", 8)
     run = mine().run
-    assert (run.answered, run.skipped) == (39, {"out of memory": 1})
-    assert sizes == [8, 4, 2, 1, 1, 2, 4, 8, 8, 8, 8]
+    assert (run.answered, run.skipped) == ((40, {}) if fits_alone else (39, {"out of memory": 1}))
+    assert sizes == [8, 4, 2, 1, 1, 2, 4, 8, 8, 8, 8, 1]
 
 
 def test_rows_device_and_memory_are_said_before_loading(mine, caplog):
