@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .reporting.queries import sql as sql
     from .reporting.report import report as report
     from .reporting.status import status as status
+    from .store.selection import RowSelection as RowSelection
     from .training.config import TrainConfig as TrainConfig
     from .training.export.build import export as export
     from .training.run import train as train
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "GproError": "core.errors",
     "ModelLoader": "models.loader",
+    "RowSelection": "store.selection",
     "TrainConfig": "training.config",
     "attribute": "attribution.attribute",
     "audit_teacher": "attribution.audit",
