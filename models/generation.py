@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -17,7 +17,18 @@ from .devices import is_out_of_memory
 from .gpr.decode_step import image_bytes_per_token
 from .policy import Policy
 
-__all__ = ["Completion", "Decoder", "Request", "Row", "Sampling", "Trace", "complete", "decode", "schedule_for"]
+__all__ = [
+    "Completion",
+    "Decoder",
+    "Request",
+    "Row",
+    "Sampling",
+    "Trace",
+    "complete",
+    "decode",
+    "finished_rows",
+    "schedule_for",
+]
 
 log = logging.getLogger(__name__)
 
@@ -156,18 +167,32 @@ class Decoder:
         return []
 
 
-def complete(decoder: Decoder, requests: Iterable[Request]) -> Iterator[tuple[int, Completion]]:
-    """Each request's number and completion, as they finish. A request is taken only once there is room for it."""
-    remaining, numbers = enumerate(requests), dict[Row, int]()
+def finished_rows(decoder: Decoder, submit_more: Callable[[], bool]) -> Iterator[Row]:
+    """Rows as they finish, among them any that the caller submits meanwhile.
+
+    `submit_more` is called whenever there is room, and returns whether it had anything left.
+    """
     while True:
-        while decoder.wants_more and (taken := next(remaining, None)):
-            numbers[decoder.submit(taken[1])] = taken[0]
+        while decoder.wants_more and submit_more():
+            pass
         if not decoder.busy:
             return
         for row in decoder.advance():
             if row.out_of_memory:
                 raise torch.OutOfMemoryError(f"A prompt of {row.request.context.length:,} tokens does not fit alone.")
-            yield numbers.pop(row), row.completion()
+            yield row
+
+
+def complete(decoder: Decoder, requests: Iterable[Request]) -> Iterator[tuple[int, Completion]]:
+    """Each request's number and completion, as they finish. A request is taken only once there is room for it."""
+    remaining, numbers = enumerate(requests), dict[Row, int]()
+
+    def submit_next() -> bool:
+        if taken := next(remaining, None):
+            numbers[decoder.submit(taken[1])] = taken[0]
+        return taken is not None
+
+    return ((numbers.pop(row), row.completion()) for row in finished_rows(decoder, submit_next))
 
 
 def decode(

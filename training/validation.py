@@ -16,7 +16,7 @@ from ..core.statistics import Difference, difference
 from ..data.curriculum_folder import Example
 from ..models.checkpoint import StageScore, TrainOutcome
 from .logs import Record
-from .ppo.rollouts import Rollout, replay, roll_out, routes_taken
+from .ppo.rollouts import Job, Rollout, replay, roll_out, routes_taken
 from .schedule import EQUAL_LENGTH
 from .trainer import Trainer, route_counts, route_shares
 
@@ -110,8 +110,9 @@ def argmax_keeps_routes(trainer: Trainer) -> bool:
 
 
 def _greedy(trainer: Trainer, examples: Sequence[Example], slow_paths: bool, sampled: bool) -> list[Rollout | None]:
-    jobs = [(example.question, derive_seed(example.question.input_id)) for example in examples]
-    return roll_out(trainer, jobs, temperature=0, slow_paths=slow_paths, sample_routes=sampled)
+    jobs = [Job(example.question, [derive_seed(example.question.input_id)]) for example in examples]
+    found = roll_out(trainer, jobs, temperature=0, slow_paths=slow_paths, sample_routes=sampled)
+    return [next(iter(group), None) for group in found]
 
 
 class Validator:

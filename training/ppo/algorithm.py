@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -18,7 +18,7 @@ from ..trainer import Loss, Metrics, Trainer, adamw, route_shares
 from ..warm_start import Target, score_targets
 from .advantages import RankedRollout, advantages_by_group, advantages_by_value, rank_group, value_head, values_of
 from .rewards import group_rewards
-from .rollouts import Rollout, replay, roll_out, routes_taken
+from .rollouts import Job, Rollout, replay, roll_out, routes_taken
 
 log = logging.getLogger(__name__)
 
@@ -142,23 +142,15 @@ class PPO:
         trainer, config = self._trainer, self._config
         rows = trainer.own_rows(self._sampler, step)
         examples = {place: trainer.examples[row] for place, row in rows}
-        found: dict[int, list[Rollout]] = {place: [] for place in examples}
-
-        def sample(places: Iterable[int], numbers: range) -> None:
-            wanted = list(itertools.product(places, numbers))
-            jobs = [(examples[place].question, derive_seed(self._seed, step, place, n)) for place, n in wanted]
-            for (place, _), rollout in zip(
-                wanted, roll_out(trainer, jobs, temperature=config.temperature), strict=True
-            ):
-                found[place] += [rollout] if rollout else []
-
-        sample(examples, range(self._screening))
-        disagreeing = [place for place, group in found.items() if len({each.earns_reward for each in group}) > 1]
-        sample(disagreeing, range(self._screening, config.rollouts))
+        jobs = []
+        for place, example in examples.items():
+            seeds = [derive_seed(self._seed, step, place, number) for number in range(config.rollouts)]
+            jobs.append(Job(example.question, seeds[: self._screening], seeds[self._screening :]))
+        found = roll_out(trainer, jobs, temperature=config.temperature)
         cap, prices = trainer.ask.max_new_tokens, trainer.config.reward
         return [
             _Group(place, examples[place], rank_group(group, group_rewards(group, cap, prices)))
-            for place, group in found.items()
+            for place, group in zip(examples, found, strict=True)
             if group
         ]
 

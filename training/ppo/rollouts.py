@@ -1,8 +1,8 @@
 """Sampling responses to learn from, and replaying them."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from ...core.records import Question
 from ...data.graders import grade_response
 from ...grading import Outcome
 from ...models.backbone.prefill import Context
-from ...models.generation import Completion, Decoder, Request, Sampling, Trace, complete
+from ...models.generation import Completion, Decoder, Request, Row, Sampling, Trace, finished_rows
 from ...models.gpr.modules import RouteChoice
 from ...models.policy import Policy
 from ...models.scoring import Scorer, Scores, previous_step
@@ -36,38 +36,58 @@ class Rollout:
         return self.correct and not self.truncated
 
 
+class Job(NamedTuple):
+    """A question's rollouts, by their seeds. The `further` ones are sampled only if the `first` disagree."""
+
+    question: Question
+    first: Sequence[int]
+    further: Sequence[int] = ()
+
+
 def roll_out(
-    trainer: Trainer,
-    jobs: Sequence[tuple[Question, int]],
-    *,
-    temperature: float,
-    slow_paths: bool = True,
-    sample_routes: bool = True,
-) -> list[Rollout | None]:
-    """A graded response for each question and seed, or None where it cannot be asked or graded."""
-    cap, rollouts = trainer.ask.max_new_tokens, list[Rollout | None]([None] * len(jobs))
-    asked: list[tuple[int, int]] = []  # Each request's place among the jobs, and its prompt's length.
+    trainer: Trainer, jobs: Sequence[Job], *, temperature: float, slow_paths: bool = True, sample_routes: bool = True
+) -> list[list[Rollout]]:
+    """Each job's rollouts, in the order of their seeds, without those that cannot be asked or graded.
 
-    def requests() -> Iterator[Request]:
-        groups = (list(group) for _, group in itertools.groupby(range(len(jobs)), lambda place: jobs[place][0]))
-        for chunk in batched(groups, min(_QUESTIONS_AT_ONCE, decoder.limit.most)):
-            contexts = trainer.read(jobs[group[0]][0] for group in chunk)
-            for place in itertools.chain(*chunk):
-                question, seed = jobs[place]
-                if question in contexts:
-                    asked.append((place, contexts[question].length))
-                    yield Request(contexts[question], seed, cap, Sampling(temperature))
-
+    A job's further rollouts join the running batch, so they need no new prompt and wait for no other question.
+    """
     # Sized by the settings and not by what memory is free, so that a resumed run batches, and rounds, as before.
     runtime, policy = trainer.config.runtime, Policy(trainer.reader, trainer.gpr if slow_paths else None, sample_routes)
-    decoder = Decoder(policy, min(runtime.decode_batch_size or 1, len(jobs)), 1e9 * (runtime.decode_cache_gb or 0))
-    for number, each in complete(decoder, requests()):
-        place, prompt_length = asked[number]
-        question = jobs[place][0]
-        verdict = grade_response(question, trainer.reader.tokenizer.text(each.tokens), truncated=each.truncated)
-        if verdict.outcome is not Outcome.UNGRADED:
-            rollouts[place] = Rollout(question, prompt_length, each.tokens, each.trace, verdict.correct, each.truncated)
-    return rollouts
+    rows = min(runtime.decode_batch_size or 1, sum(len(job.first) + len(job.further) for job in jobs))
+    decoder = Decoder(policy, rows, 1e9 * (runtime.decode_cache_gb or 0))
+    unread = batched(range(len(jobs)), min(_QUESTIONS_AT_ONCE, decoder.limit.most))
+    asked: dict[Row, int] = {}  # Each row's job.
+    found: list[dict[int, Rollout | None]] = [{} for _ in jobs]
+
+    def submit(place: int, context: Context, seeds: Sequence[int]) -> None:
+        for seed in seeds:
+            asked[decoder.submit(Request(context, seed, trainer.ask.max_new_tokens, Sampling(temperature)))] = place
+
+    def submit_more() -> bool:
+        if not (places := next(unread, None)):
+            return False
+        contexts = trainer.read(jobs[place].question for place in places)
+        for place in places:
+            if context := contexts.get(jobs[place].question):
+                submit(place, context, jobs[place].first)
+        return True
+
+    for row in finished_rows(decoder, submit_more):
+        job, group = jobs[place := asked.pop(row)], found[place]
+        group[row.request.seed] = _graded(trainer, job.question, row)
+        if len(group) == len(job.first) and len({each.earns_reward for each in group.values() if each}) > 1:
+            submit(place, row.request.context, job.further)
+    return [
+        list(filter(None, map(group.get, (*job.first, *job.further)))) for job, group in zip(jobs, found, strict=True)
+    ]
+
+
+def _graded(trainer: Trainer, question: Question, row: Row) -> Rollout | None:
+    each = row.completion()
+    verdict = grade_response(question, trainer.reader.tokenizer.text(each.tokens), truncated=each.truncated)
+    if verdict.outcome is Outcome.UNGRADED:
+        return None
+    return Rollout(question, row.request.context.length, each.tokens, each.trace, verdict.correct, each.truncated)
 
 
 def routes_taken(rollouts: Iterable[Rollout]) -> dict[str, float]:
