@@ -26,7 +26,7 @@ TRIAL_ROWS, _TRIAL_ROWS_A_GPU = 32, 256
 _AFTER_MINING = 0.5
 # The most of a budget that testing may take, and the most of a round that mining may.
 _TEST_SHARE, _MINING_SHARE = 0.15, 0.35
-_LEAST_PPO_STEPS = 5
+LEAST_PPO_STEPS = 5
 
 _TRIAL = """
 SELECT samples.*, first(response ORDER BY rollout) AS response, sum(seconds) AS seconds
@@ -157,7 +157,7 @@ def make_plan(
     # The warm start gives most of the gain, so PPO is cut first.
     if warm + ppo(steps) > left:
         part = min(1, max(left / warm, 0.1)) if warm else 1
-        steps = max((n for n in range(_LEAST_PPO_STEPS, steps + 1) if part * warm + ppo(n) <= left), default=0)
+        steps = max((n for n in range(LEAST_PPO_STEPS, steps + 1) if part * warm + ppo(n) <= left), default=0)
         shorter = {"epochs": round(part * epochs, 2), "gpr_epochs": round(part * gpr_epochs, 2)}
         config, warm = config.changed(warm_start=shorter, ppo={"steps": steps}), part * warm
     return Plan(

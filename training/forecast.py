@@ -137,6 +137,9 @@ def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
         *(runtime.micro_batch_tokens, runtime.decode_batch_size),
         *("on" if runtime.gradient_checkpointing else "off", runtime.prompt_cache_gb),
     )
+    taught = {example.question for example, _ in phases[0].rows}
+    if config.warm_start.epochs and (left_out := sum(each.question not in taught for each in trainer.examples)):
+        log.info("%d rows have no target within the token cap, so only PPO trains on them.", left_out)
     seconds = forecast(trainer, phases)
     for phase in phases:
         own = seconds.gpr_warm_start if phase.trains_gpr else seconds.base_warm_start

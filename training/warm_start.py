@@ -5,7 +5,6 @@ can be exported. The GPR modules then learn on top of it. There, a row's label s
 layers that should take each path.
 """
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -21,8 +20,6 @@ from ..models.scoring import Scores, previous_step
 from .config import TrainConfig
 from .schedule import steps_for
 from .trainer import Loss, Metrics, Trainer, adamw, route_counts, route_shares
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,6 @@ def budget_penalty(distributions: Tensor, lengths: Sequence[int], budgets: Tenso
 def warm_start_phases(trainer: Trainer) -> list["WarmStart"]:
     """The base model's phase and then the GPR modules', each if it has weights to train."""
     rows = [(example, tokens) for example in trainer.examples if (tokens := trainer.target_tokens(example))]
-    if trainer.config.warm_start.epochs and (left_out := len(trainer.examples) - len(rows)):
-        log.info("%d rows have no target within the token cap, so only PPO trains on them.", left_out)
     look_ups = dict.fromkeys(look_up for example in trainer.examples for look_up in example.look_ups)
     rows += [(example, tokens) for example in look_ups if (tokens := trainer.target_tokens(example))]
     parts = [False] * bool(trainer.base_weights) + [True] * (trainer.gpr is not None)

@@ -129,3 +129,12 @@ def test_it_labels_trains_and_tests_only_the_rows_of_its_plan(student, tmp_path,
     tested = query("SELECT DISTINCT sample_id FROM scores ORDER BY 1")
     probed = query("SELECT DISTINCT sample_id FROM attempts JOIN samples USING (sample_id) WHERE held_out ORDER BY 1")
     assert len(tested) == 4 and tested == probed
+
+
+def test_a_budget_that_cut_ppo_gives_it_back_if_no_row_has_a_target(student, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpro_data.curation.curriculum.build.choose_targets", lambda rows, *_: [[] for _ in rows])
+    monkeypatch.setattr("gpro_data.curation.curriculum.build.look_ups", lambda rows, _: [[] for _ in rows])
+    data = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 12))
+    config = gpro_data.TrainConfig().changed(ppo={"batch_size": 2})
+    result = gpro_data.improve(student, data, time=0.001, prompt="plain", max_new_tokens=4, config=config)
+    assert len(result.rounds[0].ppo) == 5
