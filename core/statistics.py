@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from statistics import fmean
 
 
@@ -51,3 +52,7 @@ def difference(changes: Sequence[tuple[str, float]]) -> Difference | None:
 def two_figures(value: float) -> float:
     """Rounded, for an estimate that has no more precision than that."""
     return float(f"{value:.2g}")
+
+
+def rough_duration(seconds: float) -> timedelta:
+    return timedelta(seconds=int(two_figures(seconds)))

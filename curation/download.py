@@ -7,10 +7,10 @@ from ..core.layout import Layout, PathLike
 from ..data.readers.hub import load_splits, split_reference
 from ..data.readers.locations import is_hub_reference
 from ..data.readers.published import PUBLICATIONS, download_publication
-from ..evaluation.benchmarks import BENCHMARKS, Benchmark
+from ..evaluation.benchmarks import Benchmark
 from ..models.catalog import resolve_model
 from ..models.hub import model_folder
-from .sources.decontamination import benchmark_items, check_readable, items_file
+from .sources.decontamination import benchmark_items, check_readable, items_file, others_of_the_five
 from .sources.naming import publication_named
 
 
@@ -31,7 +31,7 @@ def download(
             raise UsageError(f"{text} is nothing to download. Give one of {', '.join(PUBLICATIONS)}, or a hub id.")
     wanted = [Benchmark.named(text) for text in benchmarks if text != "all"]
     if "all" in benchmarks or any(map(publication_named, data)):
-        wanted += [Benchmark.named(name) for name in BENCHMARKS if all(name != each.name for each in wanted)]
+        wanted += map(Benchmark.named, others_of_the_five(wanted))
     for benchmark in wanted:
         check_readable(benchmark)
 

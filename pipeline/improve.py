@@ -18,7 +18,7 @@ from ..core.hashing import content_key
 from ..core.layout import Layout, PathLike, Paths, as_strings
 from ..core.records import diagnosed
 from ..core.settings import read_description
-from ..core.statistics import two_figures
+from ..core.statistics import rough_duration, two_figures
 from ..curation.curriculum.build import build_curriculum
 from ..curation.mining import mine
 from ..curation.sources.ingest import ingest
@@ -218,7 +218,7 @@ def _announce(plan: Plan, pool: Rows, rounds: int, teacher: str, budget: float |
     )
     log.info(
         "From the start, that takes about %s%s. You can stop it, and run the same command to go on.",
-        timedelta(seconds=int(two_figures(seconds))),
+        rough_duration(seconds),
         "" if teacher == PROBE else ", plus the teacher's time",
     )
     if budget is not None and seconds > 1.1 * budget:

@@ -6,14 +6,13 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from functools import partial
 from statistics import fmean
 
 import torch
 
 from ..core.records import Picture
-from ..core.statistics import two_figures
+from ..core.statistics import rough_duration
 from ..models.backbone.prefill import Context
 from ..models.generation import decode, schedule_for
 from ..models.policy import Policy
@@ -117,10 +116,6 @@ def forecast(trainer: Trainer, phases: Sequence[WarmStart]) -> Forecast:
     return Forecast(seeing / processes, base / processes, gpr / processes, ppo_steps(trainer) * step)
 
 
-def _rounded(seconds: float) -> timedelta:
-    return timedelta(seconds=int(two_figures(seconds)))
-
-
 def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
     config = trainer.config
     runtime, ppo = config.runtime, config.ppo
@@ -143,7 +138,7 @@ def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
     seconds = forecast(trainer, phases)
     for phase in phases:
         own = seconds.gpr_warm_start if phase.trains_gpr else seconds.base_warm_start
-        duration = _rounded(own + seconds.images * (phase is phases[0]))
+        duration = rough_duration(own + seconds.images * (phase is phases[0]))
         log.info(
             "%s: %d steps of %d rows at learning rate %g, roughly %s.",
             *(phase.name, phase.steps, config.warm_start.batch_size, phase.learning_rate, duration),
@@ -152,5 +147,5 @@ def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
         log.info(
             "PPO: up to %d steps of %d questions x %d rollouts at learning rate %g, roughly %s.",
             *(steps, ppo.batch_size, ppo.rollouts, ppo.decoder_learning_rate or ppo.learning_rate),
-            _rounded(seconds.ppo),
+            rough_duration(seconds.ppo),
         )

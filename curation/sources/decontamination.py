@@ -88,6 +88,11 @@ def _read_items(benchmark: Benchmark) -> list[BenchmarkItem]:
     return items
 
 
+def others_of_the_five(named: Sequence[Benchmark]) -> list[str]:
+    """The names of those that the user has not given a copy of."""
+    return [name for name in BENCHMARKS if all(name != benchmark.name for benchmark in named)]
+
+
 def benchmarks_for(record: SourceRecord, requested: Sequence[str]) -> tuple[str, ...]:
     """What to check a source against. The published ones keep the five unless `none` is asked for."""
     if not requested and record.fingerprint:
@@ -96,7 +101,7 @@ def benchmarks_for(record: SourceRecord, requested: Sequence[str]) -> tuple[str,
     named = [Benchmark.named(text) for text in requested if text not in ("all", "none")]
     for benchmark in named:
         check_readable(benchmark)
-    unnamed = [name for name in BENCHMARKS if five and all(name != benchmark.name for benchmark in named)]
+    unnamed = others_of_the_five(named) if five else []
     return tuple(dict.fromkeys([*unnamed, *map(str, named)]))
 
 

@@ -22,6 +22,7 @@ from .model import Backbone
 
 # The pixels that are encoded at once, by device. One image keeps a CPU busy.
 ENCODED_PIXELS = {"cuda": 4_000_000}
+_TRUNK = f"without its last {ADAPTED_VISION_BLOCKS} blocks"  # Tells a trunk's file from the features'.
 
 Prepare = Callable[[Picture, ImageFit], Image.Image]
 
@@ -53,8 +54,8 @@ class ImageReader:
     @property
     def _trunk_files(self) -> FeatureCache | None:
         """The base model keeps trunks for the sake of a later training run, and so only where there is room."""
-        files = self.trunks()._files
-        return files and replace(files, evicts=bool(self._part))
+        cache = self.disk_cache if self.backbone.family.caches_trunks else None
+        return cache and replace(cache, encoder=cache.encoder + _TRUNK, evicts=bool(self._part))
 
     @property
     def cached_bytes(self) -> int:
@@ -144,7 +145,7 @@ class ImageReader:
 class _TrunkReader(ImageReader):
     @cached_property
     def _part(self) -> str:
-        return f"without its last {ADAPTED_VISION_BLOCKS} blocks"
+        return _TRUNK
 
     @property
     def _trunk_files(self) -> None:
