@@ -22,7 +22,6 @@ from ..core.statistics import rough_duration, two_figures
 from ..curation.curriculum.build import build_curriculum
 from ..curation.mining import mine
 from ..curation.sources.ingest import ingest
-from ..data.curriculum_folder import Manifest
 from ..evaluation.evaluate import evaluate
 from ..evaluation.scores import Evaluation
 from ..inference.engine import EngineOptions, choose_engine
@@ -39,7 +38,7 @@ from ..store.summaries import RunSummary, SourceSummary, summarise_run
 from ..training.config import TrainConfig, read_config
 from ..training.run import TrainResult, train
 from ..training.schedule import EQUAL_LENGTH
-from .planning import LEAST_PPO_STEPS, Plan, Rows, make_plan, measure_speeds, trial_rows
+from .planning import Plan, Rows, make_plan, measure_speeds, trial_rows
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +147,7 @@ def improve(
             attribute(teacher, model=run_id, within=training, **paying, **shared)
             curriculum = build_curriculum(model=run_id, within=training, **shared)
         log.info("Round %d of up to %d: training.", number, rounds)
-        settings = _settings_for(curriculum.manifest, plan, config)
+        settings = plan.config_for(curriculum.manifest)
         results.append(result := train(model=current, curriculum=curriculum.folder, config=settings, **shared))
         improved = _improved(result.outcome)
         if improved or number == 1:
@@ -186,14 +185,6 @@ def _split(data: Paths, test: PathLike | None, reading: Mapping[str, Any]) -> tu
     if not any(source.held_out for source in sources):
         raise GproError("These rows show too few images to hold some out for a test. Give more rows, or --test FILE.")
     return sources, [source.source for source in sources]
-
-
-def _settings_for(curriculum: Manifest, plan: Plan, asked: TrainConfig) -> TrainConfig:
-    """The plan's. But with no target there is no warm start, so PPO runs even if the plan had no time for it."""
-    was_cut = plan.config.ppo.steps == 0 and asked.ppo.steps != 0 and asked.tune != "plain-lora"
-    if was_cut and curriculum.target_origins.keys() == {"none"}:
-        return plan.config.changed(ppo={"steps": LEAST_PPO_STEPS})
-    return plan.config
 
 
 def _gpu_count() -> int:

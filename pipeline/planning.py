@@ -10,7 +10,7 @@ from ..core.records import Kind
 from ..core.settings import StrictModel
 from ..curation.curriculum.selection import MAX_DEFAULT_SIZE
 from ..curation.curriculum.splits import validation_size
-from ..data.curriculum_folder import Example
+from ..data.curriculum_folder import Example, Manifest
 from ..data.images.pixels import prepare_image
 from ..models.catalog import resolve_model
 from ..models.loader import ModelLoader
@@ -26,7 +26,7 @@ TRIAL_ROWS, _TRIAL_ROWS_A_GPU = 32, 256
 _AFTER_MINING = 0.5
 # The most of a budget that testing may take, and the most of a round that mining may.
 _TEST_SHARE, _MINING_SHARE = 0.15, 0.35
-LEAST_PPO_STEPS = 5
+_LEAST_PPO_STEPS = 5
 
 _TRIAL = """
 SELECT samples.*, first(response ORDER BY rollout) AS response, sum(seconds) AS seconds
@@ -63,8 +63,14 @@ class Plan(StrictModel):
     rows: int
     test_rows: int
     config: TrainConfig
+    # If no row has a target, there is no warm start, and PPO gets its time. Unset where nothing was cut.
+    ppo_steps_alone: int | None = None
     round_seconds: float
     other_seconds: float  # Encoding the images, and the test.
+
+    def config_for(self, curriculum: Manifest) -> TrainConfig:
+        has_targets = curriculum.target_origins.keys() != {"none"}
+        return self.config if has_targets else self.config.changed(ppo={"steps": self.ppo_steps_alone})
 
 
 def trial_rows() -> int:
@@ -154,10 +160,16 @@ def make_plan(
 
     steps = whole.ppo.steps_for(size)
     left -= 1.5 * check
+
+    def steps_within(seconds: float) -> int:
+        return max((n for n in range(_LEAST_PPO_STEPS, steps + 1) if ppo(n) <= seconds), default=0)
+
+    alone = None
     # The warm start gives most of the gain, so PPO is cut first.
     if warm + ppo(steps) > left:
         part = min(1, max(left / warm, 0.1)) if warm else 1
-        steps = max((n for n in range(LEAST_PPO_STEPS, steps + 1) if part * warm + ppo(n) <= left), default=0)
+        alone = steps_within(left) or min(steps, _LEAST_PPO_STEPS)
+        steps = steps_within(left - part * warm)
         shorter = {"epochs": round(part * epochs, 2), "gpr_epochs": round(part * gpr_epochs, 2)}
         config, warm = config.changed(warm_start=shorter, ppo={"steps": steps}), part * warm
     return Plan(
@@ -165,6 +177,7 @@ def make_plan(
         rows=rows,
         test_rows=test_rows,
         config=config,
+        ppo_steps_alone=alone,
         round_seconds=mining(rows) + warm + 1.5 * check + ppo(steps),
         other_seconds=encoding(rows) + testing(test_rows),
     )

@@ -111,6 +111,13 @@ def test_a_plan_fits_its_budget_and_cuts_only_what_does_not_fit(count, per_image
     assert min(0.5 * budget, needed) <= planned * 1.001 and planned <= budget * 1.001
 
 
+def test_ppo_alone_gets_the_time_of_the_warm_start():
+    budgets = range(600, 6000, 100)
+    plans = [make_plan("m", Rows(500, 100), Rows(100, 20), SPEEDS, gpro_data.TrainConfig(), 1, b) for b in budgets]
+    cut = [(plan.config.ppo.steps, plan.ppo_steps_alone) for plan in plans if plan.config.ppo.steps is not None]
+    assert all(alone >= max(steps, 5) for steps, alone in cut) and any(alone > max(steps, 5) for steps, alone in cut)
+
+
 def test_times_are_read_as_people_write_them():
     assert [parse_duration(text) for text in ("90s", "20m", "20 min", "1.5h", "1h30m")] == [90, 1200, 1200, 5400, 5400]
 
