@@ -104,7 +104,7 @@ class Progress:
         else:
             rate = (self._done - self._done_before) / max(now - self._started, 1e-6)
             clock = f"{timedelta(seconds=round(now - self._started))} taken"
-        speed = f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
+        speed = f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s" if rate else "starting"
         return ", ".join(filter(None, [f"{count} {self._unit}", speed, clock, self._note]))
 
 

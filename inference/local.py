@@ -170,8 +170,8 @@ class _Work:
             else:
                 self._ask(_Prompt(task, context, saved_seconds), rollouts)
             done += isinstance(context, RowError) or not rollouts
-        if done:
-            self._grading.append(self._grader.submit(self._report, skips, done))
+        # Also when none is done: on a CPU, the first answer can be minutes away.
+        self._grading.append(self._grader.submit(self._report, skips, done))
         return True
 
     def _ask(self, prompt: _Prompt, rollouts: Sequence[int]) -> None:

@@ -48,8 +48,7 @@ def run_tasks(store: Store, run: Run, backend: Backend, tasks: Iterable[Task], p
             greedy.update(
                 attempt.grade.correct for attempt in attempts if attempt.rollout == GREEDY and attempt.question.answers
             )
-        if finished:
-            progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
+        progress.advance(finished, f"{greedy[True] / greedy.total():.0%} right" if greedy else "")
 
     with store.draining(), progress:
         backend.work(run, tasks, deliver)

@@ -27,6 +27,12 @@ def test_each_image_is_encoded_once_and_each_prompt_read_once(mine, monkeypatch)
     assert (len(encoded), len(read)) == (10, 40)
 
 
+def test_it_shows_a_sign_of_life_before_the_first_answer(mine, monkeypatch, capsys):
+    monkeypatch.setattr("gpro_data.core.console.LOG_EVERY_SECONDS", 0)
+    mine()
+    assert "Mining: 0/40 rows, starting" in capsys.readouterr().err
+
+
 def test_batches_shrink_when_memory_runs_out_and_the_results_are_the_same(mine, monkeypatch, query):
     mine("roomy")
 
