@@ -108,7 +108,7 @@ ORDER BY was = 'solved', sample_id
 
 
 @dataclass(frozen=True)
-class Rate:
+class Tally:
     name: str
     hits: int
     total: int
@@ -122,17 +122,19 @@ class Rate:
         return wilson_interval(self.hits, self.total)
 
 
-def perception_rates(counts: dict[str, dict[str, int]]) -> list[Rate]:
+def perception_rates(counts: dict[str, dict[str, int]]) -> list[Tally]:
     """Of each group's perception and reasoning failures, the perception ones. The smallest groups are merged."""
-    rates = [Rate(name, causes.get(Cause.PERCEPTION, 0), diagnosed(causes)) for name, causes in counts.items()]
+    rates = [Tally(name, causes.get(Cause.PERCEPTION, 0), diagnosed(causes)) for name, causes in counts.items()]
     rates = sorted((rate for rate in rates if rate.total), key=lambda rate: (-rate.total, rate.name))
     if len(rates) > MAX_GROUPS:
         rest = rates[MAX_GROUPS - 1 :]
-        rates[MAX_GROUPS - 1 :] = [Rate(f"{len(rest):,} others", sum(r.hits for r in rest), sum(r.total for r in rest))]
+        rates[MAX_GROUPS - 1 :] = [
+            Tally(f"{len(rest):,} others", sum(r.hits for r in rest), sum(r.total for r in rest))
+        ]
     return rates
 
 
-def causes_by(store: Store, run_id: str, column: str) -> list[Rate]:
+def causes_by(store: Store, run_id: str, column: str) -> list[Tally]:
     counts: dict[str, dict[str, int]] = defaultdict(dict)
     for row in store.rows(_CAUSES_BY.format(column=column), [run_id]):
         counts[row["name"]][row["cause"]] = row["n"]
@@ -148,9 +150,9 @@ def difficulty(store: Store, run_id: str) -> dict[float, dict[str, int]]:
     return dict(counts)
 
 
-def accuracy_by_length(store: Store, run_id: str) -> list[Rate]:
+def accuracy_by_length(store: Store, run_id: str) -> list[Tally]:
     return [
-        Rate(f"{row['least']}–{2 * row['least'] - 1}" if row["least"] > 1 else "1", row["solved"], row["n"])
+        Tally(f"{row['least']}–{2 * row['least'] - 1}" if row["least"] > 1 else "1", row["solved"], row["n"])
         for row in store.rows(_LENGTHS, [run_id])
     ]
 
@@ -180,13 +182,13 @@ def labellers(store: Store) -> Row:
     return store.rows(_LABELLERS)[0]
 
 
-def changes(store: Store, evaluation_id: str, seen: bool) -> tuple[list[Rate], list[Rate]]:
+def changes(store: Store, evaluation_id: str, seen: bool) -> tuple[list[Tally], list[Tally]]:
     """For the base's failures of each cause, how many are now right; for its solved rows, how many are now wrong.
 
     Second come the rows whose label says that the base did not fail, so that there was nothing to fix.
     """
     rows = store.rows(_CHANGES, {"evaluation": evaluation_id, "seen": seen})
-    rates = [Rate(row["was"], row["changed"], row["n"]) for row in rows]
+    rates = [Tally(row["was"], row["changed"], row["n"]) for row in rows]
     return [r for r in rates if r.name not in _NO_FAILURES], [r for r in rates if r.name in _NO_FAILURES]
 
 

@@ -98,7 +98,7 @@ def _mining(store: Store, model: PathLike | None) -> dict[str, Any]:
         },
         "difficulty": findings.difficulty(store, run_id),
         "habits": [
-            findings.Rate(habit.capitalize(), count, summary.failed + summary.cut_off)
+            findings.Tally(habit.capitalize(), count, summary.failed + summary.cut_off)
             for habit, count in count_habits(store, run_id).items()
         ],
         "lengths": findings.accuracy_by_length(store, run_id),
