@@ -24,7 +24,8 @@ from gpro_data.core.statistics import difference
 
 # The seeds of the generated charts, and how many there are of each. Every chart has five questions.
 CHARTS = {"train": (1, 120), "dev": (2, 60), "test": (7, 100)}
-TABMWP_TRAIN, TABMWP_TEST = slice(400), slice(400, 700)
+# The rows between these two were used to choose settings.
+TABMWP_TRAIN, TABMWP_TEST = slice(400), slice(700, 1000)
 # These keep their last weights unchecked, as another tool would.
 PLAIN_LORA = {"tune": "plain-lora", "ppo": {"validations": 0}}
 WARM_START = {"ppo": {"steps": 0, "validations": 0}}

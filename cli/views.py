@@ -28,6 +28,7 @@ _ORIGINS = {
     "hinted student": "The student's working, given the gold as a hint",
     "reading": "A short reading of the answer",
     "answer": "The answer alone",
+    "held": "Nothing new: the student keeps its own working, and learns where to stop",
     "none": "None, so only PPO trains on it",
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -40,6 +40,7 @@ SCHEMA = pa.schema(
         ("pass_rate", pa.float64()),
         ("targets", pa.list_(pa.struct([("text", pa.string()), ("origin", pa.string())]))),
         ("look_ups", pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "target")]))),
+        ("held", pa.struct([("text", pa.string()), ("shortened", pa.string())])),
         ("image_digests", pa.list_(pa.string())),
         ("image_phashes", pa.list_(pa.string())),
         ("images", pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))),
@@ -78,11 +79,18 @@ class Manifest(StrictModel):
     targets: TargetStyle
     exports: dict[str, list[str]]  # Files, by format.
     # Format 1 has neither.
-    target_origins: dict[str, int] = {}  # Training rows, by where their first target came from.
+    target_origins: dict[str, int] = {}  # Training rows, by where their first target came from, or "held".
     look_ups: int = 0
     graders: list[str] = []  # The keys of those that are not the built-in one.
     audits: dict[str, str] = {}  # By teacher key, how each did on failures whose cause is known.
     doubts: list[str] = []  # A sentence on each teacher that has not earned trust.
+
+
+class HeldResponse(NamedTuple):
+    """The student's own response, right or wrong. The warm start keeps it answering so, and teaches where to stop."""
+
+    text: str
+    shortened: str | None  # None if it was cut off.
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,7 @@ class Example:
     targets: tuple[str, ...]
     phashes: tuple[str, ...] = ()
     look_ups: tuple["Example", ...] = ()  # Readings of its images, for the warm start.
+    held: HeldResponse | None = None
 
 
 def read_manifest(folder: Path, layout: Layout | None = None) -> Manifest:
@@ -137,7 +146,8 @@ def read_examples(folder: Path, files: Sequence[str], functions: Mapping[str, Gr
                 Example(Question(each["question"], (each["answer"],), (), pictures), Kind.PERCEPTION, (each["target"],))
                 for each in row.get("look_ups", ())  # Format 1 has none.
             )
-            examples.append(Example(question, Kind(row["kind"]), targets, tuple(row["image_phashes"]), look_ups))
+            held = HeldResponse(**row["held"]) if row.get("held") else None
+            examples.append(Example(question, Kind(row["kind"]), targets, tuple(row["image_phashes"]), look_ups, held))
     return examples
 
 

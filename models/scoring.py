@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +51,13 @@ class Scores:
         )
 
 
+class Reference(NamedTuple):
+    """Another model's `states` for the same tokens. Where `applies`, its whole distribution stands for the token."""
+
+    states: Tensor  # [tokens, hidden]
+    applies: Tensor  # [tokens]
+
+
 def previous_step(values: Tensor, lengths: Sequence[int]) -> Tensor:
     """Shift packed per-token values by one within each response; a response's first token gets 0."""
     return torch.cat([torch.cat([row.new_zeros(1), row[:-1]]) for row in values.split(list(lengths))])
@@ -73,23 +81,38 @@ class Scorer:
         responses: Sequence[Sequence[int]],
         choice: RouteChoice | None = None,
         temperature: float = 1.0,
+        reference: Reference | None = None,
     ) -> Scores:
-        """With no `choice` of routes, the slow paths are off."""
+        """With no `choice` of routes, the slow paths are off.
+
+        Where a `reference` applies, a token's log-probability is replaced by minus the KL from the reference.
+        """
         hidden, router = self._run(contexts, responses, choice)
         targets = torch.tensor([token for response in responses for token in response], device=hidden.device)
 
-        def read_out(states: Tensor, wanted: Tensor) -> Tensor:
-            return token_log_probs(self.backbone.logits(states), temperature).gather(-1, wanted[:, None])[:, 0]
+        def read_out(states: Tensor, wanted: Tensor, *other: Tensor) -> Tensor:
+            own = token_log_probs(self.backbone.logits(states), temperature)
+            chosen = own.gather(-1, wanted[:, None])[:, 0]
+            if not other:
+                return chosen
+            theirs = token_log_probs(self.backbone.logits(other[0]), temperature)
+            return torch.where(other[1], (theirs.exp() * (own - theirs)).sum(-1), chosen)
 
-        if len(targets) <= self._chunk:
-            log_probs = read_out(hidden, targets)
+        parts, chunk = (hidden, targets, *(reference or ())), max(1, self._chunk // (2 if reference else 1))
+        if len(targets) <= chunk:
+            log_probs = read_out(*parts)
         else:
-            chunks = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
-            log_probs = torch.cat([checkpoint(read_out, *chunk, use_reentrant=False) for chunk in chunks])
+            chunks = zip(*(part.split(chunk) for part in parts), strict=True)
+            log_probs = torch.cat([checkpoint(read_out, *each, use_reentrant=False) for each in chunks])
         if router is None:
             no_layers = log_probs.new_zeros(len(targets), 0, len(Route))
             return Scores(log_probs, no_layers[..., 0].long(), no_layers, hidden.detach())
         return Scores(log_probs, *router.finish(), hidden.detach())
+
+    @torch.no_grad()
+    def states(self, contexts: Sequence[Context], responses: Sequence[Sequence[int]]) -> Tensor:
+        """[tokens, hidden] what each token is predicted from, with the slow paths off."""
+        return self._run(contexts, responses, None)[0]
 
     @torch.no_grad()
     def estimate_uncertainty(

@@ -69,8 +69,8 @@ class Plan(StrictModel):
     other_seconds: float  # Encoding the images, and the test.
 
     def config_for(self, curriculum: Manifest) -> TrainConfig:
-        has_targets = curriculum.target_origins.keys() != {"none"}
-        return self.config if has_targets else self.config.changed(ppo={"steps": self.ppo_steps_alone})
+        has_warm_start = curriculum.target_origins.keys() != {"none"}
+        return self.config if has_warm_start else self.config.changed(ppo={"steps": self.ppo_steps_alone})
 
 
 def trial_rows() -> int:

@@ -83,7 +83,7 @@ def _token_seconds(trainer: Trainer, context: Context, length: int) -> float:
 def forecast(trainer: Trainer, phases: Sequence[WarmStart]) -> Forecast:
     """From timing a few rows. Responses are taken to be as long as the targets."""
     config, cap, processes = trainer.config, trainer.ask.max_new_tokens, trainer.processes.size
-    lengths: Sequence[int] = sorted(len(target) for _, target in phases[0].rows) or [cap // 2 + 1]
+    lengths: Sequence[int] = sorted(len(row.tokens) for row in phases[0].rows) or [cap // 2 + 1]
     mean, long = fmean(lengths), min(cap, 2 * lengths[len(lengths) * 9 // 10])
     questions = list(dict.fromkeys(example.question for example in trainer.examples))
     if not (contexts := list(trainer.read(questions[:1]).values())):  # Untimed: a first call is slow.
@@ -101,8 +101,10 @@ def forecast(trainer: Trainer, phases: Sequence[WarmStart]) -> Forecast:
     rows = {phase.trains_gpr: phase.steps * (config.warm_start.batch_size or 1) for phase in phases}
     base_rows, gpr_rows = rows.get(False, 0), rows.get(True, 0)
     base = base_rows * ((prompt + mean) * training + adapting / len(questions) * _TRAINING_PASS["lora"])
+    holds = any(row.held for row in phases[0].rows)  # That takes one more forward pass.
+    base += holds * base_rows * (prompt + mean) * per_token
     readings = min(gpr_rows, len(questions)) if fits else gpr_rows
-    gpr = gpr_rows and adapting + readings * prompt * per_token + gpr_rows * mean * (per_token + training)
+    gpr = gpr_rows and adapting + readings * prompt * per_token + gpr_rows * mean * ((1 + holds) * per_token + training)
 
     asked = math.ceil((config.ppo.batch_size or 1) / processes)
     rollouts = asked * config.ppo.rollouts
@@ -132,7 +134,7 @@ def announce(trainer: Trainer, phases: Sequence[WarmStart]) -> None:
         *(runtime.micro_batch_tokens, runtime.decode_batch_size),
         *("on" if runtime.gradient_checkpointing else "off", runtime.prompt_cache_gb),
     )
-    taught = {example.question for example, _ in phases[0].rows}
+    taught = {row.example.question for row in phases[0].rows}
     if config.warm_start.epochs and (left_out := sum(each.question not in taught for each in trainer.examples)):
         log.info("%d rows have no target within the token cap, so only PPO trains on them.", left_out)
     seconds = forecast(trainer, phases)

@@ -3,11 +3,14 @@
 The base model's adapters or layers learn first, with the slow paths off, so that this model is good by itself and
 can be exported. The GPR modules then learn on top of it. There, a row's label sets the share of its tokens and
 layers that should take each path.
+
+Along a held response, the model learns the distributions that it had before, and only the ending as a target.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ from ..core.hashing import derive_seed
 from ..core.records import Question, Route
 from ..data.curriculum_folder import Example
 from ..models.gpr.modules import RouteChoice, route_noise
-from ..models.scoring import Scores, previous_step
+from ..models.scoring import Reference, Scorer, Scores, previous_step
 from .config import TrainConfig
 from .schedule import steps_for
 from .trainer import Loss, Metrics, Trainer, adamw, route_counts, route_shares
@@ -24,26 +27,41 @@ from .trainer import Loss, Metrics, Trainer, adamw, route_counts, route_shares
 
 @dataclass(frozen=True)
 class Target:
-    """A right response to learn. `seed` draws its routes."""
+    """A response to learn, apart from its first `held` tokens. `seed` draws its routes."""
 
     question: Question
     prompt_length: int
     tokens: list[int]
     seed: int
     budget: Sequence[float] = ()
+    held: int = 0
 
 
-def score_targets(trainer: Trainer, batch: Sequence[Target], *, slow_paths: bool) -> Scores:
-    """With gradients. Routes are sampled, and the loss reaches the controllers straight through them."""
+class Lesson(NamedTuple):
+    example: Example
+    tokens: list[int]
+    held: int = 0
+
+
+def score_targets(
+    trainer: Trainer, batch: Sequence[Target], *, slow_paths: bool, before: Scorer | None = None
+) -> Scores:
+    """With gradients. Routes are sampled, and the loss reaches the controllers straight through them.
+
+    Held tokens are scored against the model as it was `before`.
+    """
     scorer, contexts = trainer.training_scorer(batch), trainer.contexts(batch)
-    responses = [each.tokens for each in batch]
+    responses, reference = [each.tokens for each in batch], None
+    if before is not None and any(each.held for each in batch):
+        is_held = torch.cat([torch.arange(len(each.tokens)) < each.held for each in batch])
+        reference = Reference(before.states(contexts, responses), is_held.to(scorer.backbone.device))
     if scorer.gpr is None or not slow_paths:
-        return scorer.score(contexts, responses)
+        return scorer.score(contexts, responses, reference=reference)
     noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
     noise = noise.to(scorer.backbone.device)
     uncertainty = trainer.scorer.estimate_uncertainty(contexts, responses, noise)
-    before = previous_step(uncertainty, [len(response) for response in responses])
-    return scorer.score(contexts, responses, RouteChoice(before, noise, straight_through=True))
+    previous = previous_step(uncertainty, [len(response) for response in responses])
+    return scorer.score(contexts, responses, RouteChoice(previous, noise, straight_through=True), reference=reference)
 
 
 def route_budgets(examples: Sequence[Example], config: TrainConfig) -> list[list[float]]:
@@ -70,15 +88,29 @@ def budget_penalty(distributions: Tensor, lengths: Sequence[int], budgets: Tenso
 
 def warm_start_phases(trainer: Trainer) -> list["WarmStart"]:
     """The base model's phase and then the GPR modules', each if it has weights to train."""
-    rows = [(example, tokens) for example in trainer.examples if (tokens := trainer.target_tokens(example))]
     look_ups = dict.fromkeys(look_up for example in trainer.examples for look_up in example.look_ups)
-    rows += [(example, tokens) for example in look_ups if (tokens := trainer.target_tokens(example))]
+    rows = [lesson for example in (*trainer.examples, *look_ups) if (lesson := _lesson(trainer, example))]
     parts = [False] * bool(trainer.base_weights) + [True] * (trainer.gpr is not None)
     return [WarmStart(trainer, rows, trains_gpr) for trains_gpr in parts]
 
 
+def _lesson(trainer: Trainer, example: Example) -> Lesson | None:
+    """Only adapters hold responses: the paper's methods learn targets, and a copy of whole layers would be large."""
+    if example.held is None or trainer.config.base_tune != "lora":
+        return Lesson(example, tokens) if (tokens := trainer.target_tokens(example)) else None
+    tokenizer, cap = trainer.reader.tokenizer, trainer.ask.max_new_tokens
+    whole = tokenizer.response(example.held.text)
+    if example.held.shortened is None or len(short := tokenizer.response(example.held.shortened)) > cap:
+        return Lesson(example, tokens := whole[:-1][:cap], len(tokens))
+    held = next((n for n, pair in enumerate(zip(whole, short, strict=False)) if pair[0] != pair[1]), len(short))
+    # Only after a line break has the model settled whether another step follows, so it learns to stop there.
+    if held == len(short) - 1 and tokenizer.pieces([whole[held]])[0].isspace() and len(short) < cap:
+        return Lesson(example, [*whole[: held + 1], short[-1]], held + 1)
+    return Lesson(example, short, held)
+
+
 class WarmStart:
-    def __init__(self, trainer: Trainer, rows: Sequence[tuple[Example, list[int]]], trains_gpr: bool) -> None:
+    def __init__(self, trainer: Trainer, rows: Sequence[Lesson], trains_gpr: bool) -> None:
         self._trainer, self._config, self.rows, self.trains_gpr = trainer, trainer.config.warm_start, rows, trains_gpr
         self.trains_base = self.trains_vision = not trains_gpr
         config, self._batch_size = self._config, self._config.batch_size or 1
@@ -88,7 +120,10 @@ class WarmStart:
         self.steps = steps_for((config.gpr_epochs if trains_gpr else config.epochs) or 0, len(rows), self._batch_size)
         self.weights = trainer.weights(base=self.trains_base, gpr=trains_gpr)
         self.optimizer = adamw((self.weights.values(), self.learning_rate))
-        examples, self._seed = [example for example, _ in rows], derive_seed(trainer.config.seed, "warm start")
+        examples, self._seed = [row.example for row in rows], derive_seed(trainer.config.seed, "warm start")
+        # The slow paths hold what the adapters have come to. The adapters hold what they were when the run began.
+        holds = any(row.held for row in rows)
+        self._before = None if not holds else trainer.scorer if trains_gpr else trainer.frozen_copy()
         self._budgets = route_budgets(examples, trainer.config)
         self._sampler = trainer.sampler(examples, self._batch_size, self._seed)
 
@@ -99,7 +134,7 @@ class WarmStart:
             return {}
 
         def loss_of(batch: Sequence[Target]) -> tuple[Tensor, Metrics]:
-            scores = score_targets(trainer, batch, slow_paths=self.trains_gpr)
+            scores = score_targets(trainer, batch, slow_paths=self.trains_gpr, before=self._before)
             loss = -scores.log_probs.sum() / whole["tokens"]
             if not self.trains_gpr:
                 return loss, {"loss": loss.item()}
@@ -117,10 +152,10 @@ class WarmStart:
         trainer, seed = self._trainer, self._seed
         targets = []
         for place, row in trainer.own_rows(self._sampler, step):
-            example, tokens = self.rows[row]
+            example, tokens, held = self.rows[row]
             for question, context in trainer.read([example.question], prefill=False).items():
                 targets.append(
-                    Target(question, context.length, tokens, derive_seed(seed, step, place), self._budgets[row])
+                    Target(question, context.length, tokens, derive_seed(seed, step, place), self._budgets[row], held)
                 )
         # By length, to spare padding, unless that would part the questions about an image that must be run.
         return targets if self.trains_base else sorted(targets, key=lambda each: len(each.tokens))

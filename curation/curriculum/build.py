@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import polars as pl
 
@@ -17,7 +17,7 @@ from ...core.errors import GproError, RowError, UsageError
 from ...core.hashing import content_key
 from ...core.layout import Layout, PathLike
 from ...core.model_places import note_place
-from ...core.records import Fact, Kind
+from ...core.records import Fact, Kind, Reply
 from ...data.curriculum_folder import Decontamination, Manifest, Order, TargetStyle
 from ...data.graders import note_function, read_grader
 from ...data.readers.published import PUBLICATIONS
@@ -32,9 +32,10 @@ from ...store.selection import RowSelection, narrowing
 from ...store.sources import QuestionMaker, SourceRecord, read_sources
 from ..sources.ingest import mend_sources
 from .exports import EXPORTS, check_exportable
+from .needs import Mined
 from .selection import MAX_NEVER_SOLVED_SHARE, MAX_REPEATS, SHARES, select_rows
 from .splits import adopt_earlier_sides, fix_sides, validation_ids, with_sides
-from .targets import Material, Student, choose_targets, look_ups
+from .targets import Material, Student, choose_targets, held_responses, look_ups
 from .writing import Entry, export_names, graders_of, shard_names, write_curriculum
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,8 @@ LEFT JOIN (
     SELECT
         sample_id,
         list(response) FILTER (correct AND finish_reason = 'stop') AS right_responses,
-        list(response) FILTER (NOT correct AND contains(response, '=')) AS wrong_responses
+        list(response) FILTER (NOT correct AND contains(response, '=')) AS wrong_responses,
+        first({'text': response, 'finish_reason': finish_reason}) FILTER (rollout = 0) AS greedy
     FROM attempts SEMI JOIN chosen USING (sample_id) WHERE run_id = $run_id GROUP BY sample_id
 ) USING (sample_id)
 LEFT JOIN (
@@ -95,7 +97,8 @@ ORDER BY sample_id
 """
 
 _MINED_SAMPLE = """
-SELECT samples.*, response, correct FROM attempts SEMI JOIN sampled USING (sample_id) JOIN samples USING (sample_id)
+SELECT samples.*, response, correct, finish_reason = 'length' AS cut_off
+FROM attempts SEMI JOIN sampled USING (sample_id) JOIN samples USING (sample_id)
 WHERE run_id = $run_id AND rollout = 0 ORDER BY group_id, sample_id
 """
 _SAMPLE_ROWS = 1000
@@ -276,7 +279,7 @@ def _manifest(
         ],
         files={split: shard_names(split, len(each)) for split, each in splits.items()},
         exports={format: export_names(format, splits) for format in request.formats},
-        target_origins=dict(Counter(e.targets[0].origin if e.targets else "none" for e in entries).most_common()),
+        target_origins=dict(Counter(entry.origin for entry in entries).most_common()),
         look_ups=sum(len(entry.look_ups) for entry in distinct.values()),
         graders=[grader.key for grader in graders_of(splits) if grader.key],
         audits={each.teacher_key: each.standing for each in labellers},
@@ -316,14 +319,18 @@ def _entries(
             row["solution"],
             [Fact(**fact) for fact in row["facts"] or row["teacher_facts"] or ()],
             row["wrong_responses"] or (),
+            row["greedy"] and Reply(**row["greedy"], tokens=None),
         )
         for row in rows
         if row["side"] == "train"
     ]
-    answered = [(make_question(row), row["response"], bool(row["correct"])) for row in mined]
+    answered = [Mined(make_question(row), row["response"], bool(row["correct"]), row["cut_off"]) for row in mined]
     targets = choose_targets(materials, style, answered, run.ask, student.ask)
-    readings = look_ups(materials, run.ask.prompt) if style == "auto" else [[] for _ in materials]
-    for material, own, more in zip(materials, targets, readings, strict=True):
+    more: list[dict[str, Any]] = [{} for _ in materials]
+    if style == "auto":
+        extras = look_ups(materials, run.ask.prompt), held_responses(materials, targets, run.ask.prompt)
+        more = [{"look_ups": readings, "held": held} for readings, held in zip(*extras, strict=True)]
+    for material, own, fields in zip(materials, targets, more, strict=True):
         sample_id = material.question.sample_id
-        entries[sample_id] = replace(entries[sample_id], targets=own, look_ups=more)
+        entries[sample_id] = replace(entries[sample_id], targets=own, **fields)
     return entries

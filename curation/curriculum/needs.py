@@ -6,6 +6,7 @@ evidence is pooled over questions that are worded alike.
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from ...attribution.probes.working import is_bare
 from ...core.records import Kind, Question, Reply
@@ -17,10 +18,21 @@ REASONING_SHARE_FOR_WORKING = 0.25
 _EVIDENCE_FOR_WORDING = 40
 _LEAST_EVIDENCE = 10
 _ABOVE_CHANCE = 0.1
+# Working leads nowhere if, on like questions, it is cut off this often and right this seldom.
+_MOSTLY_CUT_OFF, _HARDLY_SOLVED = 0.5, 0.15
 # Words, and single Chinese or Japanese characters. Numbers say nothing of what is asked.
 _WORD = r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+"
 
 Evidence = Sequence[tuple[Question, bool]]
+
+
+class Mined(NamedTuple):
+    """The student's greedy response to a question."""
+
+    question: Question
+    response: str
+    right: bool
+    cut_off: bool = False
 
 
 def share_among_like(evidence: Evidence, questions: Sequence[Question]) -> list[float] | None:
@@ -51,31 +63,43 @@ def fails_by_reasoning(labelled: Sequence[tuple[Question, Kind]], questions: Seq
 
 
 def working_helps(
-    mined: Sequence[tuple[Question, str, bool]],
-    ask_briefly: Callable[[Sequence[Question]], dict[str, Reply]],
-    questions: Sequence[Question],
+    mined: Sequence[Mined], ask_briefly: Callable[[Sequence[Question]], dict[str, Reply]], questions: Sequence[Question]
 ) -> list[bool]:
     """Whether the student's own working helps it on like questions.
 
-    `mined` is a fair sample of questions, each with the student's response and whether that was right. Those that
-    it worked through are asked again for the answer alone. Only questions that it solves one way count.
+    `mined` is a fair sample. The questions that it worked through are asked again for the answer alone. Only those
+    that it solves one way count.
     """
-    worked = [question for question, response, _ in mined if not is_bare(response)]
+    worked = [each.question for each in mined if not is_bare(each.response)]
     if 2 * len(worked) < len(mined):  # It hardly writes working, so it has none to lose.
         return [False] * len(questions)
     brief, evidence = ask_briefly(worked), []
-    for question, response, right in mined:
+    for question, response, right, _ in mined:
         reply = brief.get(question.input_id)
         right_alone = (
             reply is not None and not reply.truncated and is_bare(reply.text) and is_right(reply.text, question)
         )
         if right != right_alone:
             evidence.append((question, right and not is_bare(response)))
-    shares = share_among_like(evidence, questions) if brief else None
-    return [True] * len(questions) if shares is None else [share >= 0.5 for share in shares]
+    shares = (share_among_like(evidence, questions) if brief else None) or [1] * len(questions)
+    return [share >= 0.5 and not futile for share, futile in zip(shares, _is_futile(mined, questions), strict=True)]
 
 
-def only_guesses(mined: Sequence[tuple[Question, str, bool]]) -> bool:
+def _is_futile(mined: Sequence[Mined], questions: Sequence[Question]) -> list[bool]:
+    """Whether working ends in a guess on like questions, or does not end at all."""
+    guesses, open_ended = _only_guesses(mined), [each for each in mined if not can_be_guessed(each.question)]
+    cut_off = share_among_like([(each.question, each.cut_off) for each in open_ended], questions)
+    solved = share_among_like([(each.question, each.right) for each in open_ended], questions)
+    # A student that solves nothing within the cap needs a higher one, and should not learn to give up.
+    if not cut_off or not solved or fmean(each.right for each in open_ended) < _HARDLY_SOLVED:
+        return [guesses and can_be_guessed(question) for question in questions]
+    return [
+        guesses if can_be_guessed(question) else cut >= _MOSTLY_CUT_OFF and right < _HARDLY_SOLVED
+        for question, cut, right in zip(questions, cut_off, solved, strict=True)
+    ]
+
+
+def _only_guesses(mined: Sequence[Mined]) -> bool:
     """Whether the student does hardly better than chance where it can guess."""
-    gains = [right - 1 / (len(question.choices) or 2) for question, _, right in mined if can_be_guessed(question)]
+    gains = [each.right - 1 / (len(each.question.choices) or 2) for each in mined if can_be_guessed(each.question)]
     return len(gains) >= _LEAST_EVIDENCE and fmean(gains) < _ABOVE_CHANCE

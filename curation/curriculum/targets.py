@@ -13,7 +13,7 @@ from ...core.errors import GproError
 from ...core.interrupts import Interrupted
 from ...core.records import Fact, Kind, Question, Reply
 from ...core.settings import AskSettings
-from ...data.curriculum_folder import TargetStyle
+from ...data.curriculum_folder import HeldResponse, TargetStyle
 from ...inference.engine import may_charge, student_starter
 from ...inference.runner import replies_to
 from ...models.loader import ModelLoader
@@ -21,7 +21,7 @@ from ...prompts.templates import builtin_template, render
 from ...store.database import Store
 from ...store.runs import Purpose, Run
 from . import working
-from .needs import fails_by_reasoning, only_guesses, working_helps
+from .needs import Mined, fails_by_reasoning, working_helps
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,7 @@ class Material:
     data_solution: str | None = None
     facts: Sequence[Fact] = ()
     wrong_responses: Sequence[str] = ()
+    greedy: Reply | None = None
 
 
 # Greedy replies by input id, given the questions, how to ask them and a label for the progress bar.
@@ -95,27 +96,25 @@ class Student:
 def choose_targets(
     rows: Sequence[Material],
     style: TargetStyle,
-    mined: Sequence[tuple[Question, str, bool]],
+    mined: Sequence[Mined],
     settings: AskSettings,
     ask: Ask,
 ) -> list[list[Target]]:
     """Each row's targets, the most preferred first. Training takes the first that fits its token cap.
 
-    `mined` is a fair sample of the pool: questions, the student's responses, and whether those were right.
+    `mined` is a fair sample of the pool.
     """
     prompt = settings.prompt
     if style == "answers":
         return [_answer(row, prompt) or _worked(row, prompt, own=True) for row in rows]
     if style == "auto":
         return _by_need(rows, mined, settings, ask)
-    is_terse = 2 * sum(is_bare(response) for _, response, _ in mined) > len(mined)
+    is_terse = 2 * sum(is_bare(each.response) for each in mined) > len(mined)
     whole = [_worked(row, prompt, own=True) + _answer(row, prompt) * is_terse for row in rows]
     return whole if style == "whole" else [_condensed(t, row, prompt) for t, row in zip(whole, rows, strict=True)]
 
 
-def _by_need(
-    rows: Sequence[Material], mined: Sequence[tuple[Question, str, bool]], settings: AskSettings, ask: Ask
-) -> list[list[Target]]:
+def _by_need(rows: Sequence[Material], mined: Sequence[Mined], settings: AskSettings, ask: Ask) -> list[list[Target]]:
     prompt, questions = settings.prompt, [row.question for row in rows]
     brief = AskSettings(prompt=builtin_template("brief"), max_new_tokens=_BRIEF_TOKENS, image_fit=settings.image_fit)
     helps = working_helps(mined, lambda some: ask(some, brief, "Asking without working"), questions)
@@ -130,12 +129,10 @@ def _by_need(
     with_solution = [bool(found) for found, own, needs in zip(worked, helps, reasons, strict=True) if needs and not own]
     learns_to_work = sum(with_solution) > _SOLUTIONS_TO_LEARN_FROM * len(with_solution)
 
-    targets, guesses = [], only_guesses(mined)
+    targets = []
     for row, found, own, needs in zip(rows, worked, helps, reasons, strict=True):
         if own:
-            # Condensing costs accuracy wherever the student's words lead it somewhere.
-            shorten = _condensed if guesses and working.can_be_guessed(row.question) else _trimmed
-            targets.append(shorten(found or hinted.get(row.question, []), row, prompt))
+            targets.append(_trimmed(found or hinted.get(row.question, []), row, prompt))
         elif needs:
             targets.append(found or ([] if learns_to_work else _answer(row, prompt)))
         else:
@@ -198,6 +195,29 @@ def _condensed(targets: Sequence[Target], row: Material, prompt: str) -> list[Ta
         text = short if len(short) < len(whole.text) and working.is_right(short, row.question) else whole.text
         kept.setdefault(text, whole._replace(text=text))
     return list(kept.values())
+
+
+def held_responses(
+    rows: Sequence[Material], targets: Sequence[Sequence[Target]], prompt: str
+) -> list[HeldResponse | None]:
+    """For each row that has nothing new to teach, the student's own working, and where that could stop.
+
+    Learning its own words by heart costs a student accuracy, and so does leaving out the questions that it fails. But
+    where there are solutions to learn from, holding it to its old ways would only resist them.
+    """
+    solutions = sum(any(target.origin in (Origin.TEACHER, Origin.DATA) for target in each) for each in targets)
+    if solutions > _SOLUTIONS_TO_LEARN_FROM * len(rows):
+        return [None] * len(rows)
+
+    def held(row: Material, own: Sequence[Target]) -> HeldResponse | None:
+        is_new = bool(own) and (row.kind is not Kind.SOLVED or own[0].origin != Origin.STUDENT)
+        if is_new or row.greedy is None or is_bare(text := row.greedy.text):
+            return None
+        return HeldResponse(
+            text, None if row.greedy.truncated else working.up_to_own_answer(text, row.question, prompt)
+        )
+
+    return [held(row, own) for row, own in zip(rows, targets, strict=True)]
 
 
 def look_ups(rows: Sequence[Material], prompt: str) -> list[list[LookUp]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from ...attribution.probes.working import (
     closing_calculation,
@@ -12,7 +13,7 @@ from ...attribution.probes.working import (
     sentences_in,
     spelled,
 )
-from ...core.records import Question
+from ...core.records import BUILT_IN, Question
 from ...data.graders import grade_response
 from ...prompts.templates import builtin_template
 
@@ -38,17 +39,22 @@ def can_be_guessed(question: Question) -> bool:
 def is_sound(response: str, question: Question) -> bool:
     """It has working, which does not loop, holds no false equation and leads to the answer that it ends with."""
     sentences = sentences_in(response)
+    return (
+        max(Counter(sentence for sentence in sentences if not is_bare(sentence)).values(), default=0) <= 2
+        and not any(map(has_false_equation, sentences))
+        and _leads_to_the_answer(response, question)
+    )
+
+
+def _leads_to_the_answer(response: str, question: Question) -> bool:
+    sentences = sentences_in(response)
     if len(sentences) < 2 and "=" not in response:
         return False
     gold = _numbers(question.answers[0]) if not question.choices else set()
     working = [sentence for sentence in sentences if "=" in sentence or not _STATED_ANSWER.search(sentence)]
-    return (
-        max(Counter(sentence for sentence in sentences if not is_bare(sentence)).values(), default=0) <= 2
-        and not any(map(has_false_equation, sentences))
-        # A sum that comes to something else does not lead to the answer.
-        and ("=" not in response or gold <= _numbers(" ".join(working)))
-        and is_right(" ".join(sentences[-2:]) if is_bare(sentences[-1]) else sentences[-1], question)
-    )
+    ending = " ".join(sentences[-2:]) if is_bare(sentences[-1]) else sentences[-1]
+    # A sum that comes to something else does not lead to the answer.
+    return ("=" not in response or gold <= _numbers(" ".join(working))) and is_right(ending, question)
 
 
 def leans_on_the_hint(response: str, question: Question) -> bool:
@@ -99,12 +105,23 @@ def short_reading(solution: str, question: Question, prompt: str) -> str:
 def without_restatement(response: str, question: Question, prompt: str) -> str:
     """A right response, up to the sentence that finds the answer. What follows that only says the answer again."""
     kept = response
-    for _, end in reversed(sentence_spans(response)[:-1]):
+    for further_back, (start, end) in enumerate(reversed(sentence_spans(response)[:-1])):
         working = response[:end]
-        if "=" in response[end:] or not (_ends_with_its_result(working, question) and is_sound(working, question)):
+        has_found_it = _ends_with_its_result(working, question) and _leads_to_the_answer(working, question)
+        if "=" in response[end:] or not has_found_it:
             break
-        kept = min(kept, in_asked_form(working.strip(), question, prompt), key=len)
+        if not further_back or "=" in response[start:end]:  # An earlier sentence may name the same number by chance.
+            kept = min(kept, in_asked_form(working.strip(), question, prompt), key=len)
     return kept
+
+
+def up_to_own_answer(response: str, question: Question, prompt: str) -> str:
+    """A response, right or wrong, without its restatement."""
+    if not is_right(response, question):
+        given = grade_response(question := replace(question, grader=BUILT_IN), response).extracted
+        if not given or not is_right(response, question := replace(question, answers=(given,))):
+            return response
+    return without_restatement(response, question, prompt)
 
 
 def mended(response: str, question: Question, prompt: str) -> str:

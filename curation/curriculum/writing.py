@@ -16,7 +16,15 @@ from ...core.files import atomic_remove, atomic_write
 from ...core.iterables import batched
 from ...core.records import Grader, Kind, Question
 from ...core.settings import AskSettings
-from ...data.curriculum_folder import CARD_FILE, MANIFEST_FILE, ROWS_PER_GROUP, SCHEMA, Manifest, read_manifest
+from ...data.curriculum_folder import (
+    CARD_FILE,
+    MANIFEST_FILE,
+    ROWS_PER_GROUP,
+    SCHEMA,
+    HeldResponse,
+    Manifest,
+    read_manifest,
+)
 from ...data.images.pixels import image_to_share
 from ...models.checkpoint import public_name
 from ...prompts.templates import render
@@ -39,6 +47,11 @@ class Entry:
     phashes: list[str]
     targets: Sequence[Target] = ()
     look_ups: Sequence[LookUp] = ()
+    held: HeldResponse | None = None
+
+    @property
+    def origin(self) -> str:
+        return "held" if self.held else self.targets[0].origin if self.targets else "none"
 
     def columns(self) -> dict[str, Any]:
         """All but the images."""
@@ -55,6 +68,7 @@ class Entry:
             "pass_rate": self.pass_rate,
             "targets": [target._asdict() for target in self.targets],
             "look_ups": [look_up._asdict() for look_up in self.look_ups],
+            "held": self.held and self.held._asdict(),
             "image_digests": [picture.digest for picture in self.question.pictures],
             "image_phashes": self.phashes,
         }

@@ -47,4 +47,4 @@ def test_a_higher_cap_is_advised_only_where_it_helps(mine_replies, texts, raise_
 def test_a_row_whose_response_was_cut_off_still_trains(mine_replies):
     mine_replies(("Add. 70 + 7 = 77. " + LOOP, "length"), (LOOP, "length"), ("Let me see now. It must be 5.", "stop"))
     manifest = gpro_data.build_curriculum().manifest
-    assert (manifest.rows, manifest.target_origins) == (3, {"none": 2, "mended student": 1})
+    assert (manifest.rows, manifest.target_origins) == (3, {"held": 2, "mended student": 1})

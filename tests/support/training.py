@@ -1,6 +1,8 @@
 """Quick training runs, and curricula written row by row."""
 
 import random
+from collections import Counter
+from dataclasses import replace
 
 from PIL import Image
 from safetensors.torch import load_file
@@ -55,7 +57,7 @@ def colour_questions(count, seed):
     return questions
 
 
-def write_rows(folder, model, train, validation=(), order="shuffled", max_new_tokens=4, target=None):
+def write_rows(folder, model, train, validation=(), order="shuffled", max_new_tokens=4, target=None, held=None):
     splits = {
         split: [
             Entry(q, "test", None, Kind.PERCEPTION, None, None, None, [], [Target(target or q.answers[0], "answer")])
@@ -64,8 +66,10 @@ def write_rows(folder, model, train, validation=(), order="shuffled", max_new_to
         for split, rows in {"train": train, "validation": validation}.items()
         if rows
     }
+    splits["train"] = [replace(entry, held=held) for entry in splits["train"]]
     manifest = Manifest(
-        id=content_key([question.sample_id for question in (*train, *validation)], order)[:12],
+        id=content_key([question.sample_id for question in (*train, *validation)], order, held)[:12],
+        target_origins=Counter(entry.origin for entry in splits["train"]),
         model=str(model),
         ask=resolve_model(model, Layout.at(folder)).asked("plain", max_new_tokens),
         seed=0,

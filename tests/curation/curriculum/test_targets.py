@@ -6,7 +6,8 @@ import pytest
 import gpro_data
 from gpro_data.core.records import Fact, Kind, Question, Reply
 from gpro_data.core.settings import AskSettings, ImageFit
-from gpro_data.curation.curriculum.targets import Material, choose_targets, look_ups
+from gpro_data.curation.curriculum.needs import Mined
+from gpro_data.curation.curriculum.targets import Material, choose_targets, held_responses, look_ups
 from gpro_data.prompts.templates import builtin_template
 from support.chat_server import completion
 from support.datasets import digit_rows, write_jsonl
@@ -40,7 +41,7 @@ def weather(count):
 
 
 def answered(rows, response, right=lambda question: False):
-    return [(row.question, response, right(row.question)) for row in rows]
+    return [Mined(row.question, response, right(row.question)) for row in rows]
 
 
 def test_like_questions_get_like_targets_whatever_their_own_label():
@@ -116,6 +117,7 @@ def own_target(row, prompt="plain", mined=None):
         ("1. Sort.\n2. The middle one is 5.\nThe median is 5.", "plain", "1. Sort.\n2. The middle one is 5."),
         ("Add them. 2 + 3 = 5. So in all there are \\boxed{5} of them.", "think", "Add them. 2 + 3 = 5.\n\\boxed{5}"),
         ("Read them.\n7, 3, 5\nThe median is 5.", "plain", None),  # The list only happens to end with it.
+        ("Find those equal to 5. I count 5 of them. So it is 5.", "plain", "Find those equal to 5. I count 5 of them."),
         ("Oslo had 5. Times one: 5 * 1 = 5.", "plain", None),
         ("<think>Add them. 2 + 3 = 5. That is all.</think> It is 5.", "plain", None),
     ],
@@ -139,12 +141,43 @@ def test_a_wrong_response_is_mended_only_if_its_own_calculation_gives_the_gold(g
     assert own_target(Material(Question("What?", (gold,)), Kind.UNLABELLED, wrong_responses=[response])) == target
 
 
-@pytest.mark.parametrize(
-    ("solved", "kept"), [(10, "2 + 3 = 5.\nThe answer is yes."), (18, "I add them. 2 + 3 = 5. So yes.")]
-)
+@pytest.mark.parametrize(("solved", "kept"), [(10, "yes"), (18, "I add them. 2 + 3 = 5. So yes.")])
 def test_words_are_dropped_only_where_the_student_does_no_better_than_guessing(solved, kept):
     row = Material(Question("Is it odd?", ("yes",)), Kind.SOLVED, ["I add them. 2 + 3 = 5. So yes."])
-    assert own_target(row, mined=[(row.question, WORKED, number < solved) for number in range(20)]) == kept
+    assert own_target(row, mined=[Mined(row.question, WORKED, number < solved) for number in range(20)]) == kept
+
+
+@pytest.mark.parametrize(("others_solved", "sums"), [(True, ["answer"]), (False, [])])
+def test_working_that_never_ends_gives_way_to_the_answer_unless_the_cap_is_too_low_for_all(others_solved, sums):
+    rows = [Material(row.question, Kind.UNLABELLED) for row in weather(120)]
+    mined = [Mined(row.question, WORKED, n % 2 and others_solved, cut_off=not n % 2) for n, row in enumerate(rows)]
+    assert origins(rows, mined) == [sums, []] * 60
+
+
+@pytest.mark.parametrize(
+    ("kind", "greedy", "ending", "luck", "shortened"),
+    [
+        (Kind.SOLVED, "Add them:\n2 + 3 = 5\nKim needs 5.", "stop", [], "Add them:\n2 + 3 = 5"),
+        (Kind.UNLABELLED, "Add them:\n2 + 4 = 7\nKim needs 7.", "stop", [], "Add them:\n2 + 4 = 7"),
+        (Kind.UNLABELLED, "Add them:\n2 + 4 = 6\nKim needs 9.", "stop", [], "Add them:\n2 + 4 = 6\nKim needs 9."),
+        (Kind.UNLABELLED, "Add them:\n2 + 4 = 6\nKim needs 6", "length", [], None),
+        (Kind.UNLABELLED, "Add them:\n2 + 4 = 7\nKim needs 7.", "stop", [WORKED], "not held"),
+        (Kind.UNLABELLED, "7", "stop", [], "not held"),
+    ],
+)
+def test_a_row_with_nothing_new_to_teach_holds_the_students_own_working(kind, greedy, ending, luck, shortened):
+    right = [greedy] if kind is Kind.SOLVED else luck
+    rows = [Material(Question("How many?", ("5",)), kind, right, greedy=Reply(greedy, ending, None))]
+    (held,) = held_responses(rows, choose_targets(rows, "auto", answered(rows, WORKED), PLAIN, nobody), PLAIN.prompt)
+    assert held == (None if shortened == "not held" else (greedy, shortened))
+
+
+@pytest.mark.parametrize(("solutions", "held"), [(2, 38), (10, 0)])
+def test_nothing_is_held_where_there_are_solutions_to_learn_from(solutions, held):
+    failed = Material(Question("How many?", ("5",)), Kind.UNLABELLED, greedy=Reply("Add them. 2 + 4 = 6.", "stop", 9))
+    rows = [replace(failed, data_solution=WORKED)] * solutions + [failed] * (40 - solutions)
+    targets = choose_targets(rows, "auto", answered(rows, WORKED), PLAIN, nobody)
+    assert sum(map(bool, held_responses(rows, targets, PLAIN.prompt))) == held
 
 
 def test_a_perception_failures_facts_become_questions_once():
@@ -170,7 +203,7 @@ def test_a_student_that_fails_is_given_the_gold_as_a_hint_once(serve, tmp_path):
     server, rows = serve(respond), [row | {"solution": None} for row in digit_rows(tmp_path, 8)]
     gpro_data.mine("qwen2.5-vl-3b", write_jsonl(tmp_path / "rows.jsonl", rows), rollouts=0, servers=[server.url])
     built = gpro_data.build_curriculum()
-    assert built.manifest.target_origins == {"hinted student": 4, "none": 4}
+    assert built.manifest.target_origins == {"hinted student": 4, "held": 4}
     server.close()
     assert gpro_data.build_curriculum().manifest == built.manifest
 

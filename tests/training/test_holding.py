@@ -1,0 +1,75 @@
+"""A held response may be wrong, so the warm start must learn its ending and none of its words."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from gpro_data import TrainConfig
+from gpro_data.core.layout import Layout
+from gpro_data.data.curriculum_folder import HeldResponse
+from gpro_data.training.plan import make_plan
+from gpro_data.training.warm_start import WarmStart
+from support.training import Killed, colour_questions, gradient_norms, train, weights, write_rows
+
+SAID = "2 + 2 = 5\nIt is 5."
+WARM_START = {"tune": "lora", "ppo": {"steps": 0, "validations": 0}}
+
+
+@pytest.fixture
+def holding(student, tmp_path, float32):
+    def write(shortened):
+        held = HeldResponse(SAID, shortened)
+        return write_rows(tmp_path / "held", student, colour_questions(12, 0), max_new_tokens=32, held=held)
+
+    return write
+
+
+def test_the_words_of_a_held_response_are_not_learned(holding):
+    first = train(holding(None), **WARM_START).warm_start[0]
+    assert first["loss"] == pytest.approx(0, abs=1e-5) and first["gradient_norm"] == pytest.approx(0, abs=1e-4)
+
+
+def test_it_learns_to_stop_after_the_line_that_finds_the_answer(holding, monkeypatch):
+    seen, real_targets = [], WarmStart._targets
+
+    def watched(phase, step):
+        seen.append((phase._trainer.reader.tokenizer, (targets := real_targets(phase, step))[0]))
+        return targets
+
+    monkeypatch.setattr(WarmStart, "_targets", watched)
+    warm_start = {"epochs": 8, "gpr_epochs": 0, "decoder_learning_rate": 3e-3}
+    steps = train(holding("2 + 2 = 5"), warm_start=warm_start, **WARM_START).warm_start
+    tokenizer, target = seen[0]
+    assert "".join(tokenizer.pieces(target.tokens[: target.held])) == "2 + 2 = 5\n"
+    assert target.tokens[target.held :] == tokenizer.response("")
+    assert 0 < steps[-1]["loss"] < steps[0]["loss"]
+
+
+def test_a_killed_run_holds_to_the_same_start_and_small_passes_give_the_same_update(holding, monkeypatch):
+    run, real_step = partial(train, holding("2 + 2 = 5"), warm_start={"epochs": 3}, **WARM_START), WarmStart.step
+    unbroken = run("unbroken")
+
+    def dying_step(phase, step):
+        if step == 2:
+            raise Killed
+        return real_step(phase, step)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(WarmStart, "step", dying_step)
+        run("broken")
+    torch.testing.assert_close(weights(run("broken")), weights(unbroken), atol=0, rtol=0)
+
+    monkeypatch.setattr("gpro_data.models.scoring.LOGITS_AT_ONCE", 10_000)
+    split = run("split", runtime={"micro_batch_tokens": 300, "gradient_checkpointing": True})
+    assert gradient_norms(split) == pytest.approx(gradient_norms(unbroken), rel=1e-2, abs=1e-5)
+
+
+@pytest.mark.parametrize(("asked", "planned"), [({}, (False, 2)), ({"lora_vision": True}, (True, 2))])
+def test_a_curriculum_that_mostly_holds_gets_a_light_warm_start(holding, asked, planned):
+    config = make_plan(Layout.at(None), None, holding(None), TrainConfig(**asked)).config
+    assert (config.lora_vision, config.warm_start.epochs) == planned
+
+
+def test_the_papers_method_learns_the_targets_instead(holding):
+    assert train(holding(None), ppo={"steps": 0, "validations": 0}).warm_start[0]["loss"] > 0.1
