@@ -2,10 +2,11 @@
 
     python benchmarks/experiment.py SCRATCH charts labels scarce --seeds 0 1
     python benchmarks/experiment.py SCRATCH tabmwp chartqa --real-data FOLDER
+    python benchmarks/experiment.py SCRATCH paper --real-data FOLDER
     python benchmarks/experiment.py SCRATCH charts --tiny MODEL
 
-FOLDER holds tabmwp/train-large.jsonl, chartqa/train.jsonl and chartqa/test.jsonl, with their images. Test rows are
-never ingested, so nothing is trained on them. With --dev, other charts are scored: use those to choose settings.
+FOLDER holds tabmwp/train-large.jsonl, tabmwp/test-large.jsonl, chartqa/train.jsonl and chartqa/test.jsonl, with their
+images. Nothing is trained on test rows. With --dev, other charts are scored: use those to choose settings.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import pandas as pd
 
 import gpro_data
 from gpro_data.core.statistics import difference
+from gpro_data.training.run import TrainResult
 
 # The seeds of the generated charts, and how many there are of each. Every chart has five questions.
 CHARTS = {"train": (1, 120), "dev": (2, 60), "test": (7, 100)}
@@ -36,36 +38,43 @@ class Experiment:
     options: argparse.Namespace
     loader: gpro_data.ModelLoader = field(default_factory=gpro_data.ModelLoader)
 
-    def mined(self, name, rows, **options):
-        """A workspace in which the model has answered these rows. All workspaces share their image features."""
-        folder = self.options.scratch / name
-        workspace = folder / "workspace"
+    def workspace(self, name):
+        """All workspaces share their image features."""
+        workspace = self.options.scratch / name / "workspace"
         for each in (workspace, features := self.options.scratch / "features"):
             each.mkdir(parents=True, exist_ok=True)
         if not (workspace / "features").exists():
             (workspace / "features").symlink_to(features.resolve())
-        data = write_rows(folder / "train.jsonl", rows)
+        return workspace
+
+    def mined(self, name, rows, **options):
+        """A workspace in which the model has answered these rows."""
+        workspace = self.workspace(name)
+        data = write_rows(workspace.parent / "train.jsonl", rows)
         gpro_data.mine(self.options.tiny or "smolvlm-256m", data, workspace=workspace, loader=self.loader, **options)
         return workspace
 
-    def trained(self, workspace, seed, targets="auto", **changes):
-        shared = {"workspace": workspace, "loader": self.loader}
-        out = workspace / "curricula" / targets
-        if not out.exists():
-            gpro_data.build_curriculum(targets=targets, out=out, **shared)
+    def config(self, seed):
         config = gpro_data.TrainConfig(seed=seed)
         if self.options.tiny:
-            config = config.changed(warm_start={"epochs": 1}, ppo={"epochs": 0.1, "batch_size": 2})
-        return gpro_data.train(curriculum=out, config=config.changed(**changes), **shared).checkpoint
+            return config.changed(warm_start={"epochs": 1}, ppo={"epochs": 0.1, "batch_size": 2})
+        return config
+
+    def trained(self, workspace, seed, targets="auto", shares=None, **changes):
+        shared = {"workspace": workspace, "loader": self.loader}
+        out = workspace / "curricula" / (f"{targets}-oversampled" if shares else targets)
+        if not out.exists():
+            gpro_data.build_curriculum(targets=targets, shares=shares, out=out, **shared)
+        return gpro_data.train(curriculum=out, config=self.config(seed).changed(**changes), **shared).checkpoint
 
     def scores(self, model, workspace, test, **options):
         """A row for each test question."""
         asked = {"data": test, "against": "none", "workspace": workspace, "loader": self.loader}
         (result, *_) = gpro_data.evaluate(model, **asked, **options)
-        query = (
-            f"SELECT position, group_id, score, tokens, seen FROM scores WHERE evaluation_id = '{result.evaluation_id}'"
-        )
+        columns = "position, group_id, score, tokens, seconds, seen"
+        query = f"SELECT {columns} FROM scores WHERE evaluation_id = '{result.evaluation_id}'"
         scores = gpro_data.sql(query, workspace=workspace).set_index("position").sort_index()
+        scores["hours"] = training_hours(model)
         logging.info("%s: %.1f%% right in %.1f tokens", model, 100 * scores.score.mean(), scores.tokens.mean())
         return scores
 
@@ -141,6 +150,40 @@ class Experiment:
         folder = self.options.real_data / "chartqa"
         return self.real("chartqa", read_rows(folder / "train.jsonl"), read_rows(folder / "test.jsonl"))
 
+    def paper(self):
+        """`improve` on a model that thinks step by step: from plain rows, and with their tables and solutions."""
+        model, few = self.options.tiny or "smolvlm2-500m", slice(12 if self.options.tiny else None)
+        train, test = (
+            read_rows(self.options.real_data / "tabmwp" / f"{n}-large.jsonl")[few] for n in ("train", "test")
+        )
+        asked = {"prompt": "think", "max_new_tokens": 8 if self.options.tiny else 256}
+        seed, checkpoints = self.options.seeds[0], {}
+        for given, shape, targets in (("plain rows", plain, "answers"), ("solutions", with_solution, "whole")):
+            workspace = self.workspace(f"paper, {given}")
+            data = write_rows(workspace.parent / "train.jsonl", map(shape, train))
+            tested = write_rows(workspace.parent / "test.jsonl", map(plain, test))
+            result = gpro_data.improve(model, data, test=tested, config=self.config(seed), workspace=workspace, **asked)
+            checkpoints[f"Default, from {given}"] = result.checkpoint, workspace
+            checkpoints[f"LoRA, from {given}"] = self.trained(workspace, seed, targets, **PLAIN_LORA), workspace
+        # The default takes a pool this small whole, so it is the paper's choice of rows that needs a run of its own.
+        checkpoints["Oversampled, from solutions"] = self.trained(workspace, seed, shares=(40, 40, 20)), workspace
+        return {
+            "Base": [self.scores(model, workspace, tested, **asked)],
+            "Base, told to be brief": [self.scores(model, workspace, tested, **asked | {"prompt": "brief"})],
+        } | {name: [self.scores(*each, tested)] for name, each in checkpoints.items()}
+
+
+def training_hours(model):
+    """Of the steps alone, without validation."""
+    if not (Path(model) / "gpro.json").is_file():
+        return 0
+    result = TrainResult.of(Path(model))
+    return sum(step["seconds"] for step in result.warm_start + result.ppo) / 3600
+
+
+def with_solution(row):
+    return plain(row) | {"description": row["table"], "solution": row["solution"]}
+
 
 def plain(row):
     return {key: row[key] for key in ("question", "answer", "choices", "image") if key in row}
@@ -176,10 +219,12 @@ def print_table(part, variants):
     controls = [next(iter(means)), *(name for name in means if name.startswith("LoRA"))]
     print(f"\n{part}, {unseen.sum()} questions\n")
     compared = "".join(f" Points minus {name} | Length against {name} |" for name in controls)
-    print(f"| Variant | Accuracy | By seed | Tokens |{compared}\n|---{'|--:' * (3 + 2 * len(controls))}|")
+    print(f"| Variant | Accuracy | By seed | Tokens | Seconds an answer | Hours of training |{compared}")
+    print(f"|---{'|--:' * (5 + 2 * len(controls))}|")
     for name, mean in means.items():
         cells = [name, f"{mean.score.mean():.1%}", ", ".join(f"{each.score.mean():.1%}" for each in variants[name])]
-        cells.append(f"{mean.tokens.mean():.1f}")
+        every = pd.concat(variants[name])
+        cells += [f"{mean.tokens.mean():.1f}", f"{every.seconds.mean():.2f}", f"{every.hours.mean():.2f}"]
         for control in controls:
             points = difference(list(zip(mean.group_id, mean.score - means[control].score, strict=True)))
             cells += ["", ""] if name == control else [str(points), length_change(means[control], mean)]
@@ -189,7 +234,7 @@ def print_table(part, variants):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("parts", nargs="+", choices=["charts", "labels", "scarce", "tabmwp", "chartqa"])
+    parser.add_argument("parts", nargs="+", choices=["charts", "labels", "scarce", "tabmwp", "chartqa", "paper"])
     parser.add_argument("--real-data", type=Path, default=Path())
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of training")
     parser.add_argument("--dev", action="store_true", help="score the development charts, not the test charts")
