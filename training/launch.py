@@ -42,6 +42,14 @@ def processes_to_start(wanted: int | None) -> int:
     return wanted or available
 
 
+def worker_environment(count: int) -> dict[str, str]:
+    # On Linux, nothing need listen on the network.
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    # They share the threads even if the user set their number: with more than cores, a step takes ten times as long.
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
+    return {**loopback, **os.environ, **threads, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+
+
 def launch(plan: TrainPlan, count: int) -> None:
     release_gpu_memory()
     job = {
@@ -52,10 +60,7 @@ def launch(plan: TrainPlan, count: int) -> None:
         "graders": list(plan.given_graders),
         "log_level": _PACKAGE_LOG.getEffectiveLevel(),
     }
-    shared = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
-    if sys.platform == "linux":  # Nothing need listen on the network.
-        shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    shared |= {**os.environ, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    shared = worker_environment(count)
     workers: list[subprocess.Popen[bytes]] = []
 
     def pass_on_the_request() -> None:

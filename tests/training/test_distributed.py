@@ -15,6 +15,7 @@ import torch
 import gpro_data
 from gpro_data.cli.main import run
 from gpro_data.core.records import Question
+from gpro_data.training.launch import worker_environment
 from gpro_data.training.logs import read_log
 from support.training import colour_questions, gradient_norms, weights, write_rows
 
@@ -117,3 +118,9 @@ def test_a_killed_worker_ends_the_run_with_one_line(lopsided, tmp_path, capfd):
     said = capfd.readouterr().err
     assert code == 1 and "Training process 1 ended with status -9" in said and "Traceback" not in said
     assert not any(worker.is_running() for worker in killing.result())
+
+
+def test_the_processes_share_the_threads_that_the_user_allows(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    assert worker_environment(2)["OMP_NUM_THREADS"] == "2"
