@@ -202,7 +202,7 @@ def held_responses(
 ) -> list[HeldResponse | None]:
     """For each row that has nothing new to teach, the student's own working, and where that could stop.
 
-    Learning its own words by heart costs a student accuracy, and so does leaving out the questions that it fails. But
+    Learning its own words by heart can cost a student accuracy, and its failures show where to stop just as well. But
     where there are solutions to learn from, holding it to its old ways would only resist them.
     """
     solutions = sum(any(target.origin in (Origin.TEACHER, Origin.DATA) for target in each) for each in targets)
