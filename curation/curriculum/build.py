@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import polars as pl
 
@@ -326,11 +326,10 @@ def _entries(
     ]
     answered = [Mined(make_question(row), row["response"], bool(row["correct"]), row["cut_off"]) for row in mined]
     targets = choose_targets(materials, style, answered, run.ask, student.ask)
-    more: list[dict[str, Any]] = [{} for _ in materials]
-    if style == "auto":
-        extras = look_ups(materials, run.ask.prompt), held_responses(materials, targets, run.ask.prompt)
-        more = [{"look_ups": readings, "held": held} for readings, held in zip(*extras, strict=True)]
-    for material, own, fields in zip(materials, targets, more, strict=True):
+    is_auto, prompt = style == "auto", run.ask.prompt
+    readings = look_ups(materials, prompt) if is_auto else [[] for _ in materials]
+    responses = held_responses(materials, targets, prompt) if is_auto else [None] * len(materials)
+    for material, own, more, held in zip(materials, targets, readings, responses, strict=True):
         sample_id = material.question.sample_id
-        entries[sample_id] = replace(entries[sample_id], targets=own, **fields)
+        entries[sample_id] = replace(entries[sample_id], targets=own, look_ups=more, held=held)
     return entries
