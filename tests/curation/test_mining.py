@@ -70,7 +70,8 @@ def test_a_run_that_dies_between_greedy_and_rollouts_ends_like_an_unbroken_one(
     def work(self, run, tasks, deliver):
         def deliver_then_die(results, finished):
             deliver(results, finished)
-            raise KeyboardInterrupt
+            if results:
+                raise KeyboardInterrupt
 
         real_work(self, run, tasks, deliver_then_die)
 
