@@ -151,6 +151,11 @@ class TrainConfig(StrictModel):
         """How the base model's own weights are trained."""
         return "lora" if self.tune == "plain-lora" else self.tune
 
+    @property
+    def holds_responses(self) -> bool:
+        """Only adapters do: the paper's methods learn targets, and a copy of whole layers would be large."""
+        return self.base_tune == "lora"
+
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
         if self.tune == "gpr" and not self.paths:
@@ -204,7 +209,7 @@ def _epochs(steps: int, batch_size: int, rows: int, least: float) -> float:
     return round(min(4.0, max(least, steps * batch_size / max(rows, 1))), 1)
 
 
-def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int) -> TrainConfig:
+def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int, held_rows: int = 0) -> TrainConfig:
     """`--tune gpr` gets the paper's PPO. The other methods get what made PPO pay in our experiment."""
     # The learning rates were chosen at a hidden size of 576. Adam's step has an effect that grows with the width.
     narrowness = min(1, 576 / hidden_size)
@@ -217,11 +222,13 @@ def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int) -> Train
     warm_rate, ppo_rate = decoder_rates[config.base_tune]
     warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=400, least=16, most=128)
     ppo_batch = config.ppo.batch_size or _batch_size(rows, steps=200, least=8 if is_paper else 16, most=512)
+    # Then it mostly learns where to stop, which takes few steps and nothing of the vision tower.
+    mostly_holds = config.holds_responses and 2 * held_rows > rows
     epochs = config.warm_start.epochs
     if epochs is None:
-        epochs = _epochs(400 if is_paper else 120, warm_batch, rows, least=2)
+        epochs = 2 if mostly_holds else _epochs(400 if is_paper else 120, warm_batch, rows, least=2)
     if config.lora_vision is None:  # Only the warm start trains them.
-        config = config.changed(lora_vision=config.tune == "lora" and epochs > 0)
+        config = config.changed(lora_vision=config.tune == "lora" and epochs > 0 and not mostly_holds)
     if "calibration" in config.without:
         config = config.changed(reward={"calibration_weight": 0})
     config = config.with_defaults(

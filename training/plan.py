@@ -88,10 +88,8 @@ def make_plan(
     if not own_fit.admits(ask.image_fit):
         log.warning("%s sizes images unlike the model that was mined, so its own rule is used.", spec.name)
         ask = ask.model_copy(update={"image_fit": own_fit})
-    if config.base_tune == "lora" and 2 * manifest.target_origins.get("held", 0) > manifest.rows:
-        # Mostly it learns where to stop, which takes few steps and nothing of the vision tower.
-        config = config.changed(lora_vision=bool(config.lora_vision)).with_defaults(warm_start={"epochs": 2})
-    config = with_defaults_for(config, manifest.rows, _hidden_size(spec.base or spec))
+    held_rows = manifest.target_origins.get("held", 0)
+    config = with_defaults_for(config, manifest.rows, _hidden_size(spec.base or spec), held_rows)
     return _in_its_precision(TrainPlan(folder, manifest, spec, ask, config, layout, functions, graders))
 
 

@@ -95,8 +95,7 @@ def warm_start_phases(trainer: Trainer) -> list["WarmStart"]:
 
 
 def _lesson(trainer: Trainer, example: Example) -> Lesson | None:
-    """Only adapters hold responses: the paper's methods learn targets, and a copy of whole layers would be large."""
-    if example.held is None or trainer.config.base_tune != "lora":
+    if example.held is None or not trainer.config.holds_responses:
         return Lesson(example, tokens) if (tokens := trainer.target_tokens(example)) else None
     tokenizer, cap = trainer.reader.tokenizer, trainer.ask.max_new_tokens
     whole = tokenizer.response(example.held.text)
