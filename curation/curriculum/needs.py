@@ -5,8 +5,10 @@ evidence is pooled over questions that are worded alike.
 """
 
 from collections.abc import Callable, Sequence
-from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...attribution.probes.working import is_bare
 from ...core.records import Kind, Question, Reply
@@ -17,9 +19,10 @@ REASONING_SHARE_FOR_WORKING = 0.25
 # With less evidence, wording cannot be told from chance, and all questions are treated alike.
 _EVIDENCE_FOR_WORDING = 40
 _LEAST_EVIDENCE = 10
-_ABOVE_CHANCE = 0.1
-# Working leads nowhere if, on like questions, it is cut off this often and right this seldom.
-_MOSTLY_CUT_OFF, _HARDLY_SOLVED = 0.5, 0.15
+# The accuracy that working of average length must gain to be kept. The first price is taken at which bare answers lose
+# next to nothing in all. They are measured before training, which improves them.
+_PRICES_OF_WORKING, _TOLERATED_LOSS = (0.1, 0.05), 0.02
+_RIDGE_PENALTY, _FOLDS = 10, 10
 # Words, and single Chinese or Japanese characters. Numbers say nothing of what is asked.
 _WORD = r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+"
 
@@ -42,14 +45,21 @@ def share_among_like(evidence: Evidence, questions: Sequence[Question]) -> list[
     outcomes = [outcome for _, outcome in evidence]
     if len(evidence) < _EVIDENCE_FOR_WORDING or len(set(outcomes)) == 1:
         return [sum(outcomes) / len(outcomes)] * len(questions)
-    from sklearn.feature_extraction.text import CountVectorizer  # It takes a second to import.
-    from sklearn.linear_model import LogisticRegression
+    from sklearn.linear_model import LogisticRegression  # It takes a second to import.
+
+    known, asked = _wordings([question for question, _ in evidence], questions)
+    model = LogisticRegression(C=0.3, max_iter=1000).fit(known, outcomes)
+    return list(model.predict_proba(asked)[:, 1].round(6).tolist())
+
+
+def _wordings(known: Sequence[Question], asked: Sequence[Question]) -> tuple[Any, Any]:
+    """Which of the known questions' common words, and pairs of words, each question has."""
+    from sklearn.feature_extraction.text import CountVectorizer
 
     # Each text gets one word in common, so that the vocabulary is never empty.
-    known, asked = ([f"question {each.text}" for each in some] for some in ([q for q, _ in evidence], questions))
+    first, second = ([f"question {each.text}" for each in some] for some in (known, asked))
     words = CountVectorizer(token_pattern=_WORD, ngram_range=(1, 2), min_df=5, binary=True, max_features=20_000)
-    model = LogisticRegression(C=0.3, max_iter=1000).fit(words.fit_transform(known), outcomes)
-    return list(model.predict_proba(words.transform(asked))[:, 1].round(6).tolist())
+    return words.fit_transform(first), words.transform(second)
 
 
 def fails_by_reasoning(labelled: Sequence[tuple[Question, Kind]], questions: Sequence[Question]) -> list[bool]:
@@ -65,41 +75,44 @@ def fails_by_reasoning(labelled: Sequence[tuple[Question, Kind]], questions: Seq
 def working_helps(
     mined: Sequence[Mined], ask_briefly: Callable[[Sequence[Question]], dict[str, Reply]], questions: Sequence[Question]
 ) -> list[bool]:
-    """Whether the student's own working helps it on like questions.
+    """Whether the student's own working gains enough accuracy on like questions to pay for its length.
 
-    `mined` is a fair sample. The questions that it worked through are asked again for the answer alone. Only those
-    that it solves one way count.
+    `mined` is a fair sample. The questions that it worked through are asked again for the answer alone.
     """
-    worked = [each.question for each in mined if not is_bare(each.response)]
+    worked = [each for each in mined if not is_bare(each.response)]
     if 2 * len(worked) < len(mined):  # It hardly writes working, so it has none to lose.
         return [False] * len(questions)
-    brief, evidence = ask_briefly(worked), []
-    for question, response, right, _ in mined:
-        reply = brief.get(question.input_id)
-        right_alone = (
-            reply is not None and not reply.truncated and is_bare(reply.text) and is_right(reply.text, question)
-        )
-        if right != right_alone:
-            evidence.append((question, right and not is_bare(response)))
-    shares = (share_among_like(evidence, questions) if brief else None) or [1] * len(questions)
-    return [share >= 0.5 and not futile for share, futile in zip(shares, _is_futile(mined, questions), strict=True)]
+    if not (brief := ask_briefly([each.question for each in worked])) or len(worked) < _LEAST_EVIDENCE:
+        return [True] * len(questions)
+    gains = np.array([each.right - _right_alone(each.question, brief.get(each.question.input_id)) for each in worked])
+    lengths = np.array([len(each.response) for each in worked])
+    outcomes = np.column_stack([gains, lengths / lengths.mean()])
+    crossed, expected = _among_like([each.question for each in worked], outcomes, questions)
+
+    def pays(estimates: NDArray[np.float64], price: float) -> NDArray[np.bool_]:
+        return (estimates[:, 0] - price * estimates[:, 1]).round(6) >= 0
+
+    # A student that is mostly cut off needs a higher cap, and should not learn to give up.
+    prices = _PRICES_OF_WORKING if 2 * sum(each.cut_off for each in worked) <= len(worked) else ()
+    price = next((price for price in prices if (gains * ~pays(crossed, price)).mean() <= _TOLERATED_LOSS), 0)
+    return list(pays(expected, price).tolist())
 
 
-def _is_futile(mined: Sequence[Mined], questions: Sequence[Question]) -> list[bool]:
-    """Whether working ends in a guess on like questions, or does not end at all."""
-    guesses, open_ended = _only_guesses(mined), [each for each in mined if not can_be_guessed(each.question)]
-    cut_off = share_among_like([(each.question, each.cut_off) for each in open_ended], questions)
-    solved = share_among_like([(each.question, each.right) for each in open_ended], questions)
-    # A student that solves nothing within the cap needs a higher one, and should not learn to give up.
-    if not cut_off or not solved or fmean(each.right for each in open_ended) < _HARDLY_SOLVED:
-        return [guesses and can_be_guessed(question) for question in questions]
-    return [
-        guesses if can_be_guessed(question) else cut >= _MOSTLY_CUT_OFF and right < _HARDLY_SOLVED
-        for question, cut, right in zip(questions, cut_off, solved, strict=True)
-    ]
+def _right_alone(question: Question, reply: Reply | None) -> float:
+    """A student that would not leave out its working could at least have guessed."""
+    if reply is not None and not reply.truncated and is_bare(reply.text):
+        return is_right(reply.text, question)
+    return 1 / (len(question.choices) or 2) if can_be_guessed(question) else 0
 
 
-def _only_guesses(mined: Sequence[Mined]) -> bool:
-    """Whether the student does hardly better than chance where it can guess."""
-    gains = [each.right - 1 / (len(each.question.choices) or 2) for each in mined if can_be_guessed(each.question)]
-    return len(gains) >= _LEAST_EVIDENCE and fmean(gains) < _ABOVE_CHANCE
+def _among_like(
+    known: Sequence[Question], outcomes: NDArray[np.float64], asked: Sequence[Question]
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The outcomes to expect from their wording: of each known question, cross-validated, and of the asked ones."""
+    if len(known) < _EVIDENCE_FOR_WORDING:
+        return np.tile(outcomes.mean(0), (len(known), 1)), np.tile(outcomes.mean(0), (len(asked), 1))
+    from sklearn.linear_model import Ridge
+    from sklearn.model_selection import cross_val_predict
+
+    (words, asked_words), model = _wordings(known, asked), Ridge(_RIDGE_PENALTY, tol=1e-8)
+    return cross_val_predict(model, words, outcomes, cv=_FOLDS), model.fit(words, outcomes).predict(asked_words)

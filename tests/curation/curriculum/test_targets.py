@@ -6,7 +6,7 @@ import pytest
 import gpro_data
 from gpro_data.core.records import Fact, Kind, Question, Reply
 from gpro_data.core.settings import AskSettings, ImageFit
-from gpro_data.curation.curriculum.needs import Mined
+from gpro_data.curation.curriculum.needs import Mined, working_helps
 from gpro_data.curation.curriculum.targets import Material, choose_targets, held_responses, look_ups
 from gpro_data.prompts.templates import builtin_template
 from support.chat_server import completion
@@ -19,6 +19,10 @@ TOWNS = ["Oslo", "Quito", "Accra", "Hanoi", "Perth", "Turin", "Dakar"]
 
 def nobody(questions, settings, label):
     return {}
+
+
+def replying(text):
+    return lambda questions, *_: {each.input_id: Reply(text, "stop", None) for each in questions}
 
 
 def origins(rows, mined, ask=nobody):
@@ -104,9 +108,9 @@ def test_luck_never_outranks_a_solution_and_a_guess_is_no_target(question, kind,
     assert origins(rows, answered(rows, LUCKY)) == [expected]
 
 
-def own_target(row, prompt="plain", mined=None):
+def own_target(row, prompt="plain", mined=None, ask=nobody):
     settings = PLAIN.model_copy(update={"prompt": builtin_template(prompt)})
-    (targets,) = choose_targets([row], "auto", mined or answered([row], WORKED), settings, nobody)
+    (targets,) = choose_targets([row], "auto", mined or answered([row], WORKED), settings, ask)
     return targets[0].text if targets else None
 
 
@@ -144,14 +148,28 @@ def test_a_wrong_response_is_mended_only_if_its_own_calculation_gives_the_gold(g
 @pytest.mark.parametrize(("solved", "kept"), [(10, "yes"), (18, "I add them. 2 + 3 = 5. So yes.")])
 def test_words_are_dropped_only_where_the_student_does_no_better_than_guessing(solved, kept):
     row = Material(Question("Is it odd?", ("yes",)), Kind.SOLVED, ["I add them. 2 + 3 = 5. So yes."])
-    assert own_target(row, mined=[Mined(row.question, WORKED, number < solved) for number in range(20)]) == kept
+    mined = [Mined(row.question, WORKED, number < solved) for number in range(20)]
+    assert own_target(row, mined=mined, ask=replying("I cannot help adding them. So it is yes.")) == kept
 
 
-@pytest.mark.parametrize(("others_solved", "sums"), [(True, ["answer"]), (False, [])])
-def test_working_that_never_ends_gives_way_to_the_answer_unless_the_cap_is_too_low_for_all(others_solved, sums):
-    rows = [Material(row.question, Kind.UNLABELLED) for row in weather(120)]
-    mined = [Mined(row.question, WORKED, n % 2 and others_solved, cut_off=not n % 2) for n, row in enumerate(rows)]
-    assert origins(rows, mined) == [sums, []] * 60
+@pytest.mark.parametrize(
+    ("solved", "cut_off", "helps"),
+    [
+        ((0.5, 0), False, [True, False]),  # The second kind gains nothing for its length.
+        ((0.5, 0.03), False, [True, False]),  # Nor is a rare success worth it.
+        ((0.07, 0.07), False, [True, True]),  # Small gains on every kind add up to too much to lose.
+        ((0, 0), False, [False, False]),
+        ((0, 0), True, [True, True]),  # The cap is too low to tell.
+    ],
+)
+def test_working_is_kept_where_it_pays_for_its_length(solved, cut_off, helps):
+    questions = [Question(text, ("5",)) for text in ("What is the sum?", "How likely is rain?")]
+    mined = [
+        Mined(question, WORKED, number * 37 % 100 < 100 * share, cut_off)
+        for number in range(200)
+        for question, share in zip(questions, solved, strict=True)
+    ]
+    assert working_helps(mined, replying("9"), questions) == helps
 
 
 @pytest.mark.parametrize(
