@@ -121,7 +121,7 @@ def fit_to_device(config: TrainConfig, footprint: Footprint) -> TrainConfig:
     room -= cache
     recompute = config.runtime.gradient_checkpointing
     if recompute is None:
-        recompute = room < footprint.trained_token * max(longest, 4096)
+        recompute = room < footprint.trained_token * max(longest, min(4096, most_tokens))
     tokens = room / (footprint.recomputed_token if recompute else footprint.trained_token)
     return config.with_defaults(
         runtime={

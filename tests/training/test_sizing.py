@@ -78,6 +78,14 @@ def test_the_chosen_settings_fit_by_the_estimate(size, gibibytes, tune, processe
     assert runtime.gradient_checkpointing or gibibytes > 24 or size == "3b"
 
 
+def test_a_cpu_does_not_recompute_to_make_room_for_micro_batches_that_it_would_not_use():
+    _, needs = fitted("3b", 79, "lora")
+    needs = replace(needs, prompt_tokens=200, response_tokens=256)
+    needs = replace(needs, device_total=int((needs.resident + 2048 * needs.trained_token) / 0.92))
+    on_gpu, on_cpu = (fit_to_device(TrainConfig(), replace(needs, device_type=each)) for each in ("cuda", "cpu"))
+    assert on_gpu.runtime.gradient_checkpointing and not on_cpu.runtime.gradient_checkpointing
+
+
 class LiveBytes(TorchDispatchMode):
     """The peak size of the tensors that are made inside it."""
 
