@@ -68,9 +68,7 @@ SELECT labels.* REPLACE (taker AS run_id) FROM labels JOIN taken USING (run_id, 
 def reuse_greedy_answers(store: Store, run: Run, wanted: str, parameters: Mapping[str, object]) -> int:
     """Copy the answers that `run` would only repeat, for the input ids of the query `wanted`. Returns how many."""
     copied = 0
-    for other in answered_runs(store, run.purpose):
-        if other.greedy_key != run.greedy_key or other.run_id == run.run_id:
-            continue
+    for other in _givers(store, run):
         ids = {"run_id": run.run_id, "other": other.run_id}
         caps = {"cap": run.ask.max_new_tokens, "other_cap": other.ask.max_new_tokens}
         with store.open() as database:
@@ -81,6 +79,18 @@ def reuse_greedy_answers(store: Store, run: Run, wanted: str, parameters: Mappin
                     database.execute(statement, ids | {"parts": parts, "part": part})
         copied += count
     return copied
+
+
+def _givers(store: Store, run: Run) -> list[Run]:
+    """Mining also takes an evaluation's answers, but not from a server: each purpose tells its models apart anew."""
+    others = answered_runs(store, run.purpose)
+    if run.purpose is Purpose.MINE and not run.servers:
+        others += [other for other in answered_runs(store, Purpose.EVALUATE) if not other.servers]
+    return [
+        other
+        for other in others
+        if other.run_id != run.run_id and other.model_copy(update={"purpose": run.purpose}).greedy_key == run.greedy_key
+    ]
 
 
 def share_labels(store: Store) -> None:

@@ -27,6 +27,16 @@ def test_each_image_is_encoded_once_and_each_prompt_read_once(mine, monkeypatch)
     assert (len(encoded), len(read)) == (10, 40)
 
 
+def test_mining_takes_over_the_answers_of_an_evaluation(mine, student, tmp_path, monkeypatch, query):
+    gpro_data.evaluate(student, data=tmp_path / "rows.jsonl", prompt="plain", max_new_tokens=8)
+    with monkeypatch.context() as patch:
+        patch.delattr(PromptReader, "read")
+        gpro_data.mine(student, tmp_path / "rows.jsonl", prompt="plain", max_new_tokens=8, rollouts=0)
+    mine()
+    mine("never evaluated")
+    assert query(ALL_ATTEMPTS) == query(ALL_ATTEMPTS, "never evaluated")
+
+
 def test_it_shows_a_sign_of_life_before_the_first_answer(mine, monkeypatch, capsys):
     monkeypatch.setattr("gpro_data.core.console.LOG_EVERY_SECONDS", 0)
     mine()
