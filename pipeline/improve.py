@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..core.statistics import rough_duration, two_figures
 from ..curation.curriculum.build import build_curriculum
 from ..curation.mining import mine
 from ..curation.sources.ingest import ingest
+from ..data.curriculum_folder import read_examples
 from ..evaluation.evaluate import evaluate
 from ..evaluation.scores import Evaluation
 from ..inference.engine import EngineOptions, choose_engine
@@ -123,9 +125,12 @@ def improve(
     training, testing = RowSelection(names), RowSelection(test_sources, held_out=True)
     pool, held_out = (Rows(**store.rows(_ROWS, vars(each))[0]) for each in (training, testing))
     asked = (os.fspath(model), names, test_sources, prompt, max_new_tokens, max_pixels, budget and rounds, budget)
-    plan_file = layout.plans / f"{content_key(asked, vars(pool), vars(held_out), config.model_dump())[:12]}.json"
+    # Without `runtime`, which a user changes to resume a run that ran out of memory.
+    key = content_key(asked, vars(pool), vars(held_out), config.model_dump(exclude={"runtime"}))
+    plan_file = layout.plans / f"{key[:12]}.json"
     if plan_file.is_file():
         plan = read_description(plan_file, Plan, 1)
+        plan = plan.model_copy(update={"config": plan.config.model_copy(update={"runtime": config.runtime})})
     else:
         run = mined_run(store, mine(model, names, limit=trial_rows(), **asking).run.run_id)
         speeds = measure_speeds(store, run, config, pool.count, shared["loader"] or ModelLoader(), gpus)
@@ -147,7 +152,7 @@ def improve(
             attribute(teacher, model=run_id, within=training, **paying, **shared)
             curriculum = build_curriculum(model=run_id, within=training, **shared)
         log.info("Round %d of up to %d: training.", number, rounds)
-        settings = plan.config_for(curriculum.manifest)
+        settings = plan.config_for(read_examples(curriculum.folder, curriculum.manifest.files["train"]))
         results.append(result := train(model=current, curriculum=curriculum.folder, config=settings, **shared))
         improved = _improved(result.outcome)
         if improved or number == 1:
@@ -159,10 +164,13 @@ def improve(
 
     log.info("Testing on rows that were not used for anything else.")
     with keeping_engines():
-        if teacher == PROBE and diagnosed(summarise_run(store, run_ids[0]).causes):  # To report which were fixed.
+        score = partial(evaluate, checkpoint, within=testing, against=plan.model, **shared)
+        (tested,) = score()
+        # To report which causes were fixed. Mining takes over the evaluation's answers, so only the probes ask.
+        if teacher == PROBE and diagnosed(summarise_run(store, run_ids[0]).causes):
             mine(plan.model, test_sources, held_out=True, rollouts=0, limit=plan.test_rows, **asking)
             attribute(PROBE, model=run_ids[0], within=testing, **shared)
-        tested = evaluate(checkpoint, within=testing, against=plan.model, **shared)[0]
+            (tested,) = score()
     if os.fspath(model) == LATEST_CHECKPOINT:  # From now on, that means the new checkpoint.
         plan_file.unlink()
     page = report(model=run_ids[0], workspace=layout.root)

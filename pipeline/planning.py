@@ -3,14 +3,14 @@
 import bisect
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..core.records import Kind
 from ..core.settings import StrictModel
 from ..curation.curriculum.selection import MAX_DEFAULT_SIZE
 from ..curation.curriculum.splits import validation_size
-from ..data.curriculum_folder import Example, Manifest
+from ..data.curriculum_folder import Example
 from ..data.images.pixels import prepare_image
 from ..models.catalog import resolve_model
 from ..models.loader import ModelLoader
@@ -68,8 +68,9 @@ class Plan(StrictModel):
     round_seconds: float
     other_seconds: float  # Encoding the images, and the test.
 
-    def config_for(self, curriculum: Manifest) -> TrainConfig:
-        has_warm_start = curriculum.target_origins.keys() != {"none"}
+    def config_for(self, examples: Sequence[Example]) -> TrainConfig:
+        holds = self.config.holds_responses
+        has_warm_start = any(each.targets or each.look_ups or (holds and each.held) for each in examples)
         return self.config if has_warm_start else self.config.changed(ppo={"steps": self.ppo_steps_alone})
 
 
@@ -129,7 +130,7 @@ def make_plan(
     limit = math.inf if budget is None else budget
 
     def testing(rows: int) -> float:
-        """Both models answer, and the starting one is mined, to report which causes were fixed."""
+        """Both models answer, and probes ask about the failures, to report which causes were fixed."""
         return test.images_in(rows) * speeds.image + 3 * rows * answer
 
     def mining(rows: int) -> float:

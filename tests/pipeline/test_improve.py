@@ -1,5 +1,6 @@
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 
 import gpro_data
 from gpro_data.cli.improve_commands import parse_duration
-from gpro_data.data.curriculum_folder import read_manifest
+from gpro_data.core.records import Kind, Question
+from gpro_data.data.curriculum_folder import Example, HeldResponse, read_manifest
 from gpro_data.inference.local import LocalBackend
 from gpro_data.pipeline import improve as module
 from gpro_data.pipeline.planning import Rows, Speeds, make_plan
@@ -116,6 +118,30 @@ def test_ppo_alone_gets_the_time_of_the_warm_start():
     plans = [make_plan("m", Rows(500, 100), Rows(100, 20), SPEEDS, gpro_data.TrainConfig(), 1, b) for b in budgets]
     cut = [(plan.config.ppo.steps, plan.ppo_steps_alone) for plan in plans if plan.config.ppo.steps is not None]
     assert all(alone >= max(steps, 5) for steps, alone in cut) and any(alone > max(steps, 5) for steps, alone in cut)
+
+
+@pytest.mark.parametrize(("tune", "has_ppo"), [("lora", False), ("gpr", True), ("full", True)])
+def test_held_responses_are_a_warm_start_only_for_adapters(tune, has_ppo):
+    plan = make_plan("m", Rows(500, 100), Rows(100, 20), SPEEDS, gpro_data.TrainConfig(tune=tune), 1, 60)
+    held = Example(Question("How many?", ("3",), (), ()), Kind.UNLABELLED, (), held=HeldResponse("One and one.", None))
+    assert bool(plan.config_for([held]).ppo.steps) == has_ppo
+    assert not plan.config_for([held, replace(held, targets=("3",))]).ppo.steps
+
+
+def test_other_runtime_settings_resume_the_same_plan(student, tmp_path, monkeypatch):
+    data, given = write_jsonl(tmp_path / "rows.jsonl", digit_rows(tmp_path, 12)), []
+
+    def out_of_memory(config, **_):
+        given.append(config)
+        raise Killed
+
+    monkeypatch.setattr(module, "train", out_of_memory)
+    for tokens in (None, 256):
+        with pytest.raises(Killed):
+            config = QUICK.changed(runtime={"micro_batch_tokens": tokens})
+            gpro_data.improve(student, data, time=60, prompt="plain", max_new_tokens=4, config=config)
+        monkeypatch.setattr(module, "measure_speeds", None)  # Timing it again would give another plan.
+    assert given[1] == given[0].changed(runtime={"micro_batch_tokens": 256})
 
 
 def test_times_are_read_as_people_write_them():
