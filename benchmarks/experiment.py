@@ -2,7 +2,7 @@
 
     python benchmarks/experiment.py SCRATCH charts labels scarce --seeds 0 1
     python benchmarks/experiment.py SCRATCH tabmwp chartqa --real-data FOLDER
-    python benchmarks/experiment.py SCRATCH paper --real-data FOLDER
+    python benchmarks/experiment.py SCRATCH paper solutions --real-data FOLDER
     python benchmarks/experiment.py SCRATCH charts --tiny MODEL
 
 FOLDER holds tabmwp/train-large.jsonl, tabmwp/test-large.jsonl, chartqa/train.jsonl and chartqa/test.jsonl, with their
@@ -13,6 +13,7 @@ import argparse
 import json
 import logging
 import random
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,8 @@ TABMWP_TRAIN, TABMWP_TEST = slice(400), slice(700, 1000)
 # These keep their last weights unchecked, as another tool would.
 PLAIN_LORA = {"tune": "plain-lora", "ppo": {"validations": 0}}
 WARM_START = {"ppo": {"steps": 0, "validations": 0}}
+# To fit 2 cores, SmolVLM2-500M gets these rows, the same two epochs in every variant, and no PPO.
+PAPER_TRAIN, PAPER_TRAINING = slice(400), {"warm_start": {"epochs": 2}, "ppo": {"steps": 0}}
 
 
 @dataclass
@@ -150,27 +153,39 @@ class Experiment:
         folder = self.options.real_data / "chartqa"
         return self.real("chartqa", read_rows(folder / "train.jsonl"), read_rows(folder / "test.jsonl"))
 
-    def paper(self):
-        """`improve` on a model that thinks step by step: from plain rows, and with their tables and solutions."""
+    def thinking(self, workspace, shape, variants):
+        """`improve` on a model that thinks step by step, and `variants` of its training on the same rows."""
         model, few = self.options.tiny or "smolvlm2-500m", slice(12 if self.options.tiny else None)
         train, test = (
             read_rows(self.options.real_data / "tabmwp" / f"{n}-large.jsonl")[few] for n in ("train", "test")
         )
+        data = write_rows(workspace.parent / "train.jsonl", map(shape, train[PAPER_TRAIN]))
+        test = write_rows(self.workspace("paper, plain rows").parent / "test.jsonl", map(plain, test))
         asked = {"prompt": "think", "max_new_tokens": 8 if self.options.tiny else 256}
-        seed, checkpoints = self.options.seeds[0], {}
-        for given, shape, targets in (("plain rows", plain, "answers"), ("solutions", with_solution, "whole")):
-            workspace = self.workspace(f"paper, {given}")
-            data = write_rows(workspace.parent / "train.jsonl", map(shape, train))
-            tested = write_rows(workspace.parent / "test.jsonl", map(plain, test))
-            result = gpro_data.improve(model, data, test=tested, config=self.config(seed), workspace=workspace, **asked)
-            checkpoints[f"Default, from {given}"] = result.checkpoint, workspace
-            checkpoints[f"LoRA, from {given}"] = self.trained(workspace, seed, targets, **PLAIN_LORA), workspace
-        # The default takes a pool this small whole, so it is the paper's choice of rows that needs a run of its own.
-        checkpoints["Oversampled, from solutions"] = self.trained(workspace, seed, shares=(40, 40, 20)), workspace
+        config = self.config(seed := self.options.seeds[0]).changed(**PAPER_TRAINING)
+        default = gpro_data.improve(model, data, test=test, config=config, workspace=workspace, **asked).checkpoint
+        others = {name: self.trained(workspace, seed, **PAPER_TRAINING | each) for name, each in variants.items()}
         return {
-            "Base": [self.scores(model, workspace, tested, **asked)],
-            "Base, told to be brief": [self.scores(model, workspace, tested, **asked | {"prompt": "brief"})],
-        } | {name: [self.scores(*each, tested)] for name, each in checkpoints.items()}
+            "Base": [self.scores(model, workspace, test, **asked)],
+            "Base, told to be brief": [self.scores(model, workspace, test, **asked | {"prompt": "brief"})],
+        } | {name: [self.scores(each, workspace, test)] for name, each in {**others, "Default": default}.items()}
+
+    def paper(self):
+        lora = {"LoRA on the bare answers": {"targets": "answers", **PLAIN_LORA}}
+        return self.thinking(self.workspace("paper, plain rows"), plain, lora)
+
+    def solutions(self):
+        """The same rows with their tables and solutions. It starts from the answers that `paper` has stored."""
+        workspace = self.options.scratch / "paper, solutions" / "workspace"
+        if not workspace.exists():
+            training = shutil.ignore_patterns("curricula", "training", "checkpoints", "plans")
+            shutil.copytree(self.workspace("paper, plain rows"), workspace, symlinks=True, ignore=training)
+        variants = {
+            "LoRA on the solutions": {"targets": "whole", **PLAIN_LORA},
+            # The default takes a pool this small whole, so it is the paper's choice of rows that needs a run.
+            "Oversampled as in the paper": {"shares": (40, 40, 20)},
+        }
+        return self.thinking(workspace, with_solution, variants)
 
 
 def training_hours(model):
@@ -234,7 +249,8 @@ def print_table(part, variants):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("parts", nargs="+", choices=["charts", "labels", "scarce", "tabmwp", "chartqa", "paper"])
+    parts = ["charts", "labels", "scarce", "tabmwp", "chartqa", "paper", "solutions"]
+    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--real-data", type=Path, default=Path())
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of training")
     parser.add_argument("--dev", action="store_true", help="score the development charts, not the test charts")
