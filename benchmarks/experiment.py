@@ -161,7 +161,7 @@ class Experiment:
         )
         data = write_rows(workspace.parent / "train.jsonl", map(shape, train[PAPER_TRAIN]))
         test = write_rows(self.workspace("paper, plain rows").parent / "test.jsonl", map(plain, test))
-        asked = {"prompt": "think", "max_new_tokens": 8 if self.options.tiny else 256}
+        asked = {"prompt": "think", "max_new_tokens": 128 if self.options.tiny else 256}
         config = self.config(seed := self.options.seeds[0]).changed(**PAPER_TRAINING)
         default = gpro_data.improve(model, data, test=test, config=config, workspace=workspace, **asked).checkpoint
         others = {name: self.trained(workspace, seed, **PAPER_TRAINING | each) for name, each in variants.items()}
