@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -164,13 +163,11 @@ def improve(
 
     log.info("Testing on rows that were not used for anything else.")
     with keeping_engines():
-        score = partial(evaluate, checkpoint, within=testing, against=plan.model, **shared)
-        (tested,) = score()
+        tested = evaluate(checkpoint, within=testing, against=plan.model, **shared)[0]
         # To report which causes were fixed. Mining takes over the evaluation's answers, so only the probes ask.
         if teacher == PROBE and diagnosed(summarise_run(store, run_ids[0]).causes):
             mine(plan.model, test_sources, held_out=True, rollouts=0, limit=plan.test_rows, **asking)
             attribute(PROBE, model=run_ids[0], within=testing, **shared)
-            (tested,) = score()
     if os.fspath(model) == LATEST_CHECKPOINT:  # From now on, that means the new checkpoint.
         plan_file.unlink()
     page = report(model=run_ids[0], workspace=layout.root)
