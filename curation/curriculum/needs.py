@@ -26,8 +26,6 @@ _RIDGE_PENALTY, _FOLDS = 10, 10
 # Words, and single Chinese or Japanese characters. Numbers say nothing of what is asked.
 _WORD = r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+"
 
-Evidence = Sequence[tuple[Question, bool]]
-
 
 class Mined(NamedTuple):
     """The student's greedy response to a question."""
@@ -36,20 +34,6 @@ class Mined(NamedTuple):
     response: str
     right: bool
     cut_off: bool = False
-
-
-def share_among_like(evidence: Evidence, questions: Sequence[Question]) -> list[float] | None:
-    """For each question, the share of like-worded ones whose evidence is true. None if there is too little."""
-    if len(evidence) < _LEAST_EVIDENCE:
-        return None
-    outcomes = [outcome for _, outcome in evidence]
-    if len(evidence) < _EVIDENCE_FOR_WORDING or len(set(outcomes)) == 1:
-        return [sum(outcomes) / len(outcomes)] * len(questions)
-    from sklearn.linear_model import LogisticRegression  # It takes a second to import.
-
-    known, asked = _wordings([question for question, _ in evidence], questions)
-    model = LogisticRegression(C=0.3, max_iter=1000).fit(known, outcomes)
-    return list(model.predict_proba(asked)[:, 1].round(6).tolist())
 
 
 def _wordings(known: Sequence[Question], asked: Sequence[Question]) -> tuple[Any, Any]:
@@ -67,9 +51,17 @@ def fails_by_reasoning(labelled: Sequence[tuple[Question, Kind]], questions: Seq
 
     Probes may decide only the mere look-ups, and those say nothing of what the other questions need.
     """
-    evidence = [(q, kind is not Kind.PERCEPTION) for q, kind in labelled if kind is not Kind.SOLVED]
-    shares = share_among_like(evidence, questions)
-    return [True] * len(questions) if shares is None else [share >= REASONING_SHARE_FOR_WORKING for share in shares]
+    failed = [question for question, kind in labelled if kind is not Kind.SOLVED]
+    outcomes = [kind is not Kind.PERCEPTION for _, kind in labelled if kind is not Kind.SOLVED]
+    if len(failed) < _LEAST_EVIDENCE:
+        return [True] * len(questions)
+    if len(failed) < _EVIDENCE_FOR_WORDING or len(set(outcomes)) == 1:
+        return [sum(outcomes) / len(outcomes) >= REASONING_SHARE_FOR_WORKING] * len(questions)
+    from sklearn.linear_model import LogisticRegression  # It takes a second to import.
+
+    known, asked = _wordings(failed, questions)
+    shares = LogisticRegression(C=0.3, max_iter=1000).fit(known, outcomes).predict_proba(asked)[:, 1]
+    return list((shares.round(6) >= REASONING_SHARE_FOR_WORKING).tolist())
 
 
 def working_helps(
