@@ -57,6 +57,11 @@ class Reference(NamedTuple):
     states: Tensor  # [tokens, hidden]
     applies: Tensor  # [tokens]
 
+    @staticmethod
+    def at(applies: Tensor, states: Tensor) -> "Reference":
+        """From the states of only those tokens that it applies to."""
+        return Reference(states.new_zeros(len(applies), states.shape[-1]).index_put_((applies,), states), applies)
+
 
 def previous_step(values: Tensor, lengths: Sequence[int]) -> Tensor:
     """Shift packed per-token values by one within each response; a response's first token gets 0."""

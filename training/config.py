@@ -222,13 +222,13 @@ def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int, held_row
     warm_rate, ppo_rate = decoder_rates[config.base_tune]
     warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=400, least=16, most=128)
     ppo_batch = config.ppo.batch_size or _batch_size(rows, steps=200, least=8 if is_paper else 16, most=512)
-    # Then it mostly learns where to stop, which takes few steps and nothing of the vision tower.
-    mostly_holds = config.holds_responses and 2 * held_rows > rows
+    # Then there are no solutions, and it mostly learns where to stop: that takes few steps and no vision adapters.
+    holds = config.holds_responses and 10 * held_rows > rows
     epochs = config.warm_start.epochs
     if epochs is None:
-        epochs = 2 if mostly_holds else _epochs(400 if is_paper else 120, warm_batch, rows, least=2)
+        epochs = 2 if holds else _epochs(400 if is_paper else 120, warm_batch, rows, least=2)
     if config.lora_vision is None:  # Only the warm start trains them.
-        config = config.changed(lora_vision=config.tune == "lora" and epochs > 0 and not mostly_holds)
+        config = config.changed(lora_vision=config.tune == "lora" and epochs > 0 and not holds)
     if "calibration" in config.without:
         config = config.changed(reward={"calibration_weight": 0})
     config = config.with_defaults(

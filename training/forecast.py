@@ -101,10 +101,12 @@ def forecast(trainer: Trainer, phases: Sequence[WarmStart]) -> Forecast:
     rows = {phase.trains_gpr: phase.steps * (config.warm_start.batch_size or 1) for phase in phases}
     base_rows, gpr_rows = rows.get(False, 0), rows.get(True, 0)
     base = base_rows * ((prompt + mean) * training + adapting / len(questions) * _TRAINING_PASS["lora"])
-    holds = any(row.held for row in phases[0].rows)  # That takes one more forward pass.
-    base += holds * base_rows * (prompt + mean) * per_token
+    held = [row.held for row in phases[0].rows] or [0]  # Those tokens take one more forward pass.
+    base += base_rows * fmean(map(bool, held)) * (prompt * per_token + adapting / len(questions))
+    base += base_rows * fmean(held) * per_token
     readings = min(gpr_rows, len(questions)) if fits else gpr_rows
-    gpr = gpr_rows and adapting + readings * prompt * per_token + gpr_rows * mean * ((1 + holds) * per_token + training)
+    gpr = gpr_rows and adapting + readings * prompt * per_token
+    gpr += gpr_rows * ((mean + fmean(held)) * per_token + mean * training)
 
     asked = math.ceil((config.ppo.batch_size or 1) / processes)
     rollouts = asked * config.ppo.rollouts

@@ -141,10 +141,10 @@ class Trainer:
         return weights | {f"decoder.{name}": weight for name, weight in self.base_weights.items() if base}
 
     def frozen_copy(self) -> Scorer:
-        """It shares the vision encoder."""
         stack = (copy.deepcopy if self.config.tune == "full" else fork)(self.acting.stack)
+        vision = fork(self.acting.vision, self._vision_weights.values()) if self._vision_weights else self.acting.vision
         gpr = self.gpr and copy.deepcopy(self.gpr).requires_grad_(False)
-        return Scorer(self.acting.with_parts(stack.requires_grad_(False)), gpr)
+        return Scorer(self.acting.with_parts(stack.requires_grad_(False), vision), gpr)
 
     def update(self, optimizer: torch.optim.Optimizer, *terms: Loss[Any]) -> Metrics:
         """One step on the sum of all processes' losses. Returns their metrics, and the gradient's unclipped norm."""
@@ -287,17 +287,22 @@ class Trainer:
         """How many rows any process could not ask, by reason."""
         return Counter(ChainMap(*self.processes.gather(self._skipped)).values())
 
-    def contexts(self, responses: Sequence[Response]) -> list[Context]:
-        """For scoring. While the base is being trained, the scorer runs over the prompts itself."""
+    def contexts(self, responses: Sequence[Response], seen_by: Backbone | None = None) -> list[Context]:
+        """For scoring. While the base is being trained, the scorer runs over the prompts itself.
+
+        While the vision encoder learns, a frozen copy must see the images with its own: give it as `seen_by`.
+        """
         read = self.read((each.question for each in responses), prefill=not self.trains_base)
         if self.trains_vision:
-            read = dict(zip(read, self._encoded(read.values(), self.training_scorer(responses).recompute), strict=True))
+            recompute = self.training_scorer(responses).recompute and torch.is_grad_enabled()
+            read = dict(zip(read, self._encoded(read.values(), seen_by or self.acting, recompute), strict=True))
         return [read[each.question] for each in responses]
 
-    def _encoded(self, contexts: Iterable[Context], recompute: bool) -> Iterator[Context]:
+    @staticmethod
+    def _encoded(contexts: Iterable[Context], backbone: Backbone, recompute: bool) -> Iterator[Context]:
         """With features, which have gradients, in place of trunks. Each image is encoded once."""
         features: dict[int, ImageFeatures] = {}
-        encode: Callable[[list[ImageFeatures]], list[ImageFeatures]] = self.acting.encode_rest
+        encode: Callable[[list[ImageFeatures]], list[ImageFeatures]] = backbone.encode_rest
         if recompute:
             encode = partial(checkpoint, encode, use_reentrant=False)
         for context in contexts:

@@ -24,6 +24,10 @@ from .config import TrainConfig
 from .schedule import steps_for
 from .trainer import Loss, Metrics, Trainer, adamw, route_counts, route_shares
 
+# Of a held token, against a target's. Bare answers all open with one token and working with many, so at equal weights
+# greedy decoding drops the working on questions that should keep it.
+HELD_WEIGHT = 2.0
+
 
 @dataclass(frozen=True)
 class Target:
@@ -52,9 +56,12 @@ def score_targets(
     """
     scorer, contexts = trainer.training_scorer(batch), trainer.contexts(batch)
     responses, reference = [each.tokens for each in batch], None
-    if before is not None and any(each.held for each in batch):
-        is_held = torch.cat([torch.arange(len(each.tokens)) < each.held for each in batch])
-        reference = Reference(before.states(contexts, responses), is_held.to(scorer.backbone.device))
+    if before is not None and (holding := [n for n, each in enumerate(batch) if each.held]):
+        with torch.no_grad():
+            rows = [batch[n] for n in holding]
+            seen = trainer.contexts(rows, before.backbone) if trainer.trains_vision else [contexts[n] for n in holding]
+            states = before.states(seen, [each.tokens[: each.held] for each in rows])
+        reference = Reference.at(_is_held(batch).to(states.device), states)
     if scorer.gpr is None or not slow_paths:
         return scorer.score(contexts, responses, reference=reference)
     noise = torch.cat([route_noise(each.seed, len(each.tokens), len(scorer.gpr.layers)) for each in batch])
@@ -62,6 +69,10 @@ def score_targets(
     uncertainty = trainer.scorer.estimate_uncertainty(contexts, responses, noise)
     previous = previous_step(uncertainty, [len(response) for response in responses])
     return scorer.score(contexts, responses, RouteChoice(previous, noise, straight_through=True), reference=reference)
+
+
+def _is_held(batch: Sequence[Target]) -> Tensor:
+    return torch.cat([torch.arange(len(each.tokens)) < each.held for each in batch])
 
 
 def route_budgets(examples: Sequence[Example], config: TrainConfig) -> list[list[float]]:
@@ -134,7 +145,8 @@ class WarmStart:
 
         def loss_of(batch: Sequence[Target]) -> tuple[Tensor, Metrics]:
             scores = score_targets(trainer, batch, slow_paths=self.trains_gpr, before=self._before)
-            loss = -scores.log_probs.sum() / whole["tokens"]
+            weights = torch.where(_is_held(batch), HELD_WEIGHT, 1).to(scores.log_probs.device)
+            loss = -(weights * scores.log_probs).sum() / whole["tokens"]
             if not self.trains_gpr:
                 return loss, {"loss": loss.item()}
             budgets = torch.tensor([each.budget for each in batch], device=scores.routes.device)

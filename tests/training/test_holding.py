@@ -73,3 +73,20 @@ def test_a_curriculum_that_mostly_holds_gets_a_light_warm_start(holding, asked, 
 
 def test_the_papers_method_learns_the_targets_instead(holding):
     assert train(holding(None), ppo={"steps": 0, "validations": 0}).warm_start[0]["loss"] > 0.1
+
+
+@pytest.mark.parametrize("moved", ["decoder", "vision"])
+def test_a_held_response_pulls_back_whichever_adapters_have_moved(holding, monkeypatch, moved):
+    real_step = WarmStart.step
+
+    def step_from_elsewhere(phase, step):
+        with torch.no_grad():
+            for name, weight in phase.weights.items():
+                if "lora_B" in name and name.startswith("decoder.vision.") == (moved == "vision"):
+                    weight.normal_(std=0.5, generator=torch.Generator().manual_seed(0))
+        return real_step(phase, step)
+
+    monkeypatch.setattr(WarmStart, "step", step_from_elsewhere)
+    warm_start = {"epochs": 0.1, "gpr_epochs": 0}
+    (first,) = train(holding(None), lora_vision=True, warm_start=warm_start, **WARM_START).warm_start
+    assert first["loss"] > 1e-4 and first["gradient_norm"] > 1e-3
