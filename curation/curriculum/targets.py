@@ -109,9 +109,13 @@ def choose_targets(
         return [_answer(row, prompt) or _worked(row, prompt, own=True) for row in rows]
     if style == "auto":
         return _by_need(rows, mined, settings, ask)
-    is_terse = 2 * sum(is_bare(each.response) for each in mined) > len(mined)
+    is_terse = _is_terse(mined)
     whole = [_worked(row, prompt, own=True) + _answer(row, prompt) * is_terse for row in rows]
     return whole if style == "whole" else [_condensed(t, row, prompt) for t, row in zip(whole, rows, strict=True)]
+
+
+def _is_terse(mined: Sequence[Mined]) -> bool:
+    return 2 * sum(is_bare(each.response) for each in mined) > len(mined)
 
 
 def _by_need(rows: Sequence[Material], mined: Sequence[Mined], settings: AskSettings, ask: Ask) -> list[list[Target]]:
@@ -129,11 +133,13 @@ def _by_need(rows: Sequence[Material], mined: Sequence[Mined], settings: AskSett
     with_solution = [bool(found) for found, own, needs in zip(worked, helps, reasons, strict=True) if needs and not own]
     learns_to_work = sum(with_solution) > _SOLUTIONS_TO_LEARN_FROM * len(with_solution)
 
-    targets = []
+    targets, is_terse = [], _is_terse(mined)
     for row, found, own, needs in zip(rows, worked, helps, reasons, strict=True):
         if own:
             targets.append(_trimmed(found or hinted.get(row.question, []), row, prompt))
         elif needs:
+            # A student whose own words do not pay here needs the steps alone. A terse one has yet to learn to work.
+            found = found if is_terse else _condensed(_trimmed(found, row, prompt), row, prompt)
             targets.append(found or ([] if learns_to_work else _answer(row, prompt)))
         else:
             readings = (working.short_reading(each.text, row.question, prompt) for each in found)
@@ -142,7 +148,7 @@ def _by_need(rows: Sequence[Material], mined: Sequence[Mined], settings: AskSett
 
 
 def _worked(row: Material, prompt: str, *, own: bool) -> list[Target]:
-    """Responses with working. Where the student failed, its right samples may be luck, so solutions come first."""
+    """Responses with working. Where the student failed or could guess, it may be right by luck: solutions lead."""
     question, found = row.question, []
     for text, origin in ((row.teacher_solution, Origin.TEACHER), (row.data_solution, Origin.DATA)):
         if text and not is_bare(text) and working.is_right(text, question):
@@ -151,7 +157,8 @@ def _worked(row: Material, prompt: str, *, own: bool) -> list[Target]:
     if own and (row.kind is Kind.SOLVED or not working.can_be_guessed(question)):
         by_length = sorted(row.right_responses, key=lambda response: (len(response), response))
         if shortest := next((response for response in by_length if working.is_sound(response, question)), None):
-            found.insert(0 if row.kind is Kind.SOLVED else len(found), Target(shortest, Origin.STUDENT))
+            is_reliable = row.kind is Kind.SOLVED and not working.can_be_guessed(question)
+            found.insert(0 if is_reliable else len(found), Target(shortest, Origin.STUDENT))
     return found
 
 

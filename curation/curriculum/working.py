@@ -22,6 +22,7 @@ _READING_WORDS = 10
 _BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _STATED_ANSWER = re.compile(r"\\boxed|\banswer(?: is|:)", re.IGNORECASE)
 _LAST_STATEMENT = re.compile(r"(?i)(?:^|(?<=[.。\n]))\s*(?:(?:so|thus|therefore),? )?the (?:final )?answer is[^\n]*\Z")
+_CONTINUED_EQUATION = re.compile(r"\n[ \t]*=")
 _MENTIONS_HINT = re.compile(r"(?i)\b(?:right answer|given answer|hint|told)\b")
 
 
@@ -157,7 +158,7 @@ def condense(response: str, question: Question, prompt: str) -> str:
     What goes is plans, restatements and repeats. Empty if what is left does not reach the answer by itself.
     """
     known, working = _numbers(question.text), list[str]()
-    for sentence in sentences_in(response):
+    for sentence in sentences_in(_CONTINUED_EQUATION.sub(" =", response)):
         numbers, unboxed = _numbers(sentence), _BOX.sub(r"\1", sentence)
         calculates = "=" in sentence or (numbers and not any(map(str.isalpha, sentence)))
         if unboxed not in working and (calculates or (numbers - known and not _STATED_ANSWER.search(sentence))):

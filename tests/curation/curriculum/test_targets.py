@@ -95,6 +95,7 @@ def test_the_bare_gold_is_the_target_only_where_an_experiment_shows_that_working
         (Question("How many?", ("5",)), Kind.REASONING, "2 + 2 = 4. The answer is 4.", ["student"]),
         (Question("How many?", ("5",)), Kind.REASONING, "2 + 2 = 5. The answer is 5.", ["student"]),
         (Question("How many?", ("5",), ("4", "5")), Kind.REASONING, None, []),
+        (Question("How many?", ("5",), ("4", "5")), Kind.SOLVED, WORKED, ["teacher", "student"]),
         (Question("Are there 4 or 5?", ("5",)), Kind.REASONING, None, []),
         (Question("Is it full?", ("yes",)), Kind.REASONING, None, []),
     ],
@@ -106,6 +107,22 @@ def test_luck_never_outranks_a_solution_and_a_guess_is_no_target(question, kind,
         )
     ]
     assert origins(rows, answered(rows, LUCKY)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "target"),
+    [
+        ("Let me add the rows up first.", False, "2 + 3 = 5.\n\\boxed{5}"),
+        ("Let me add the rows up first.", True, "Add up what the two towns had. 2 + 3 = 5.\n\\boxed{5}"),
+        ("4", False, "Add up what the two towns had. 2 + 3 = 5. Together they had 5.\n\\boxed{5}"),
+    ],
+    ids=["its working does not pay", "it does", "it writes none"],
+)
+def test_a_solution_is_condensed_only_for_a_student_whose_own_words_do_not_pay(response, right, target):
+    solution = "Add up what the two towns had. 2 + 3 = 5. Together they had 5."
+    rows = [Material(row.question, Kind.REASONING, data_solution=solution) for row in weather(20)]
+    mined = answered(rows, response, lambda question: right)
+    assert own_target(rows[0], "think", mined, replying("4")) == target
 
 
 def own_target(row, prompt="plain", mined=None, ask=nobody):

@@ -30,6 +30,10 @@ def test_plans_restatements_and_repeats_go_and_the_answer_is_given_as_asked(prom
     assert condensed.splitlines() == ["A pen is $1.50.", "A pad is $4.", "2 x 1.50 + 4 = 7", closing]
 
 
+def test_an_equation_that_goes_on_in_the_next_line_keeps_its_left_side():
+    assert condense("Use the formula.\nTotal\n = 3 + 4\n = 7", QUESTION, "").splitlines()[0] == "Total = 3 + 4 = 7"
+
+
 def test_a_line_of_known_numbers_in_a_new_order_is_working():
     condensed = condense("The values are 9, 7, 1. Sort them:\n1, 7, 9\nThe middle one is 7.", QUESTION, "")
     assert condensed.splitlines() == ["The values are 9, 7, 1.", "1, 7, 9", "The answer is 7."]
