@@ -28,6 +28,8 @@ EQUAL_ACCURACY = 0.01
 # A stage that is shorter by this much is also equal if it trails within the noise. Length is measured precisely,
 # and accuracy on a few hundred rows is not.
 CLEARLY_SHORTER = 0.1
+# On few rows the noise is wide enough to hide a real loss, so it excuses no more than this.
+MOST_ACCURACY_FOR_BREVITY = 0.03
 # On fewer rows, the best score is mostly luck.
 ROWS_TO_CHOOSE = 30
 # Argmax routes are used at inference only if they keep this much of each slow path's sampled share.
@@ -71,7 +73,7 @@ def choose(candidates: Sequence[Candidate], groups: Sequence[str]) -> Candidate:
     def is_beaten(one: Candidate, other: Candidate) -> bool:
         allowance = 0 if other is start else EQUAL_ACCURACY
         if one.length < (1 - CLEARLY_SHORTER) * other.length and (change := one.minus(other, groups)):
-            allowance = max(EQUAL_ACCURACY, change.standard_error / 100)
+            allowance = min(max(EQUAL_ACCURACY, change.standard_error / 100), MOST_ACCURACY_FOR_BREVITY)
         return one.accuracy < other.accuracy - allowance
 
     for place, candidate in enumerate(candidates[1:], 1):

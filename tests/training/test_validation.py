@@ -56,6 +56,14 @@ def test_a_clearly_shorter_stage_may_trail_by_one_standard_error(lost, length, s
     assert choose([start, trained], GROUPS).step == step
 
 
+@pytest.mark.parametrize(("lost", "step"), [(14, 0), (16, -1)])
+def test_the_wide_noise_of_few_rows_excuses_only_a_small_loss(lost, step):
+    start, trained = candidates((36, 86), (0, 55), rows=80)
+    trained = trained.model_copy(update={"correct": {row: lost <= row < 36 + 12 for row in range(80)}})
+    assert -trained.minus(start, GROUPS).standard_error / 100 < trained.accuracy - start.accuracy
+    assert choose([start, trained], GROUPS).step == step
+
+
 @given(st.lists(st.tuples(st.integers(95, 105), st.integers(1, 30)), min_size=1, max_size=12))
 def test_what_is_kept_is_near_the_best_and_below_the_start_only_if_shorter(scores):
     listed = candidates(*scores)
