@@ -22,6 +22,7 @@ import numpy as np
 import pandas as pd
 
 import gpro_data
+from gpro_data.core.files import atomic_write
 from gpro_data.core.statistics import difference
 from gpro_data.training.run import TrainResult
 
@@ -179,7 +180,8 @@ class Experiment:
         workspace = self.options.scratch / "paper, solutions" / "workspace"
         if not workspace.exists():
             training = shutil.ignore_patterns("curricula", "training", "checkpoints", "plans")
-            shutil.copytree(self.workspace("paper, plain rows"), workspace, symlinks=True, ignore=training)
+            with atomic_write(workspace) as draft:
+                shutil.copytree(self.workspace("paper, plain rows"), draft, symlinks=True, ignore=training)
         variants = {
             "LoRA on the solutions": {"targets": "whole", **PLAIN_LORA},
             # The default takes a pool this small whole, so it is the paper's choice of rows that needs a run.
