@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import gpro_data
 from gpro_data.core.errors import GproError, UsageError
@@ -11,6 +12,7 @@ from gpro_data.models import catalog
 from gpro_data.models.backbone.four_bit import skeleton, weight_bytes
 from gpro_data.models.backbone.linears import decoder_linears, plain_linears
 from gpro_data.models.backbone.lora import with_lora
+from gpro_data.models.backbone.model import Backbone
 from gpro_data.models.catalog import resolve_model
 from gpro_data.models.checkpoint import read_checkpoint_description
 from gpro_data.models.generation import decode
@@ -79,3 +81,11 @@ def test_without_bitsandbytes_the_error_says_what_to_install(four_bits, monkeypa
     monkeypatch.setattr(catalog, "find_spec", lambda name: None)
     with pytest.raises(GproError, match=r'pip install "\.\[4bit\]"'):
         resolve_model("qwen2.5-vl-7b", Layout.at(None))
+
+
+def test_fp8_weights_are_refused_by_name():
+    model, processor = tiny_qwen()
+    for name, linear in decoder_linears(model).items():
+        model.set_submodule(name, FP8Linear(linear.in_features, linear.out_features))
+    with pytest.raises(GproError, match="FP8"):
+        Backbone(model, processor)
