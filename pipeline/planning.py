@@ -172,7 +172,8 @@ def make_plan(
         alone = steps_within(left) or min(steps, _LEAST_PPO_STEPS)
         steps = steps_within(left - part * warm)
         shorter = {"epochs": round(part * epochs, 2), "gpr_epochs": round(part * gpr_epochs, 2)}
-        config, warm = config.changed(warm_start=shorter, ppo={"steps": steps}), part * warm
+        # Uncut, its length is left to `train`, which knows the curriculum and may need less.
+        config, warm = config.changed(warm_start=shorter if part < 1 else None, ppo={"steps": steps}), part * warm
     return Plan(
         model=model,
         rows=rows,

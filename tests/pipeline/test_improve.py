@@ -113,6 +113,12 @@ def test_a_plan_fits_its_budget_and_cuts_only_what_does_not_fit(count, per_image
     assert min(0.5 * budget, needed) <= planned * 1.001 and planned <= budget * 1.001
 
 
+def test_a_budget_that_cuts_only_ppo_leaves_the_warm_start_to_the_curriculum():
+    budgets = range(600, 6000, 100)
+    plans = [make_plan("m", Rows(500, 100), Rows(100, 20), SPEEDS, gpro_data.TrainConfig(), 1, b) for b in budgets]
+    assert {plan.config.warm_start.epochs for plan in plans if plan.config.ppo.steps} == {None}
+
+
 def test_ppo_alone_gets_the_time_of_the_warm_start():
     budgets = range(600, 6000, 100)
     plans = [make_plan("m", Rows(500, 100), Rows(100, 20), SPEEDS, gpro_data.TrainConfig(), 1, b) for b in budgets]
