@@ -64,6 +64,11 @@ def fails_by_reasoning(labelled: Sequence[tuple[Question, Kind]], questions: Seq
     return list((shares.round(6) >= REASONING_SHARE_FOR_WORKING).tolist())
 
 
+def writes_no_working(mined: Sequence[Mined]) -> bool:
+    """Most of the student's responses are the answer alone."""
+    return 2 * sum(is_bare(each.response) for each in mined) > len(mined)
+
+
 def working_helps(
     mined: Sequence[Mined], ask_briefly: Callable[[Sequence[Question]], dict[str, Reply]], questions: Sequence[Question]
 ) -> list[bool]:
@@ -71,9 +76,9 @@ def working_helps(
 
     `mined` is a fair sample. The questions that it worked through are asked again for the answer alone.
     """
-    worked = [each for each in mined if not is_bare(each.response)]
-    if 2 * len(worked) < len(mined):  # It hardly writes working, so it has none to lose.
+    if writes_no_working(mined):  # Then it has none to lose.
         return [False] * len(questions)
+    worked = [each for each in mined if not is_bare(each.response)]
     if not (brief := ask_briefly([each.question for each in worked])) or len(worked) < _LEAST_EVIDENCE:
         return [True] * len(questions)
     gains = np.array([each.right - _right_alone(each.question, brief.get(each.question.input_id)) for each in worked])

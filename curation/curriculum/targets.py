@@ -21,7 +21,7 @@ from ...prompts.templates import builtin_template, render
 from ...store.database import Store
 from ...store.runs import Purpose, Run
 from . import working
-from .needs import Mined, fails_by_reasoning, working_helps
+from .needs import Mined, fails_by_reasoning, working_helps, writes_no_working
 
 log = logging.getLogger(__name__)
 
@@ -109,13 +109,9 @@ def choose_targets(
         return [_answer(row, prompt) or _worked(row, prompt, own=True) for row in rows]
     if style == "auto":
         return _by_need(rows, mined, settings, ask)
-    is_terse = _is_terse(mined)
+    is_terse = writes_no_working(mined)
     whole = [_worked(row, prompt, own=True) + _answer(row, prompt) * is_terse for row in rows]
     return whole if style == "whole" else [_condensed(t, row, prompt) for t, row in zip(whole, rows, strict=True)]
-
-
-def _is_terse(mined: Sequence[Mined]) -> bool:
-    return 2 * sum(is_bare(each.response) for each in mined) > len(mined)
 
 
 def _by_need(rows: Sequence[Material], mined: Sequence[Mined], settings: AskSettings, ask: Ask) -> list[list[Target]]:
@@ -133,7 +129,7 @@ def _by_need(rows: Sequence[Material], mined: Sequence[Mined], settings: AskSett
     with_solution = [bool(found) for found, own, needs in zip(worked, helps, reasons, strict=True) if needs and not own]
     learns_to_work = sum(with_solution) > _SOLUTIONS_TO_LEARN_FROM * len(with_solution)
 
-    targets, is_terse = [], _is_terse(mined)
+    targets, is_terse = [], writes_no_working(mined)
     for row, found, own, needs in zip(rows, worked, helps, reasons, strict=True):
         if own:
             targets.append(_trimmed(found or hinted.get(row.question, []), row, prompt))
