@@ -17,6 +17,7 @@ _NUMERAL = r"(?:\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d+(?:[.:]\d+)?)"
 _NUMBER, _SIGNED_NUMBER = re.compile(_NUMERAL), re.compile(rf"(?:(?<![\w-])-)?{_NUMERAL}")
 _LIST = re.compile(rf"\$?{_NUMERAL}(?:, (?:and )?\$?{_NUMERAL}){{3,}}")
 _ENDS_IN_A_SUM = re.compile(r"\d[^=]{0,40}(?:[-+*/×÷−]|\\times|\\div|\\cdot|\}\{)[^=]{0,12}\d[^=]{0,30}$")
+_GOES_ON_AFTER_A_TIME = re.compile(r"(?i:(?<=[AP]\. M\.)|(?<=[AP]\.M\.)) [a-z]")
 _STEP_LABEL = re.compile(r"^[\s*#-]*(?:Step \d+\W+|\d{1,2}[.)](?: |$))", re.IGNORECASE)
 
 
@@ -59,7 +60,8 @@ def sentences_in(text: str) -> list[str]:
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
-    bounds = [0, *(found.end() for found in SENTENCE_END.finditer(text)), len(text)]
+    ends = (found.end() for found in SENTENCE_END.finditer(text))
+    bounds = [0, *(end for end in ends if not _GOES_ON_AFTER_A_TIME.match(text, end)), len(text)]
     return [(start, end) for start, end in itertools.pairwise(bounds) if text[start:end].strip()]
 
 

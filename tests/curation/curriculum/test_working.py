@@ -34,6 +34,12 @@ def test_an_equation_that_goes_on_in_the_next_line_keeps_its_left_side():
     assert condense("Use the formula.\nTotal\n = 3 + 4\n = 7", QUESTION, "").splitlines()[0] == "Total = 3 + 4 = 7"
 
 
+@pytest.mark.parametrize("time", ["1:05 P. M.", "1:05 a.m."])
+def test_a_time_of_day_does_not_end_its_sentence(time):
+    condensed = condense(f"Look it up. At {time} there are 7 boats. That is all.", QUESTION, "")
+    assert condensed.splitlines() == [f"At {time} there are 7 boats.", "The answer is 7."]
+
+
 def test_a_line_of_known_numbers_in_a_new_order_is_working():
     condensed = condense("The values are 9, 7, 1. Sort them:\n1, 7, 9\nThe middle one is 7.", QUESTION, "")
     assert condensed.splitlines() == ["The values are 9, 7, 1.", "1, 7, 9", "The answer is 7."]
