@@ -220,10 +220,10 @@ def with_defaults_for(config: TrainConfig, rows: int, hidden_size: int, held_row
     is_paper = config.tune == "gpr"
     decoder_rates = {"gpr": (None, None), "lora": (rate(4e-4, 0.5), rate(1e-4, 0.5)), "full": (1e-5, 1e-6)}
     warm_rate, ppo_rate = decoder_rates[config.base_tune]
-    warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=400, least=16, most=128)
-    ppo_batch = config.ppo.batch_size or _batch_size(rows, steps=200, least=8 if is_paper else 16, most=512)
-    # Then there are no solutions, and it mostly learns where to stop: that takes few steps and no vision adapters.
+    # With no solutions, it learns whether to work and where to stop, in two epochs and without vision.
     holds = config.holds_responses and 10 * held_rows > rows
+    warm_batch = config.warm_start.batch_size or _batch_size(rows, steps=400, least=8 if holds else 16, most=128)
+    ppo_batch = config.ppo.batch_size or _batch_size(rows, steps=200, least=8 if is_paper else 16, most=512)
     epochs = config.warm_start.epochs
     if epochs is None:
         epochs = 2 if holds else _epochs(400 if is_paper else 120, warm_batch, rows, least=2)

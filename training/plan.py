@@ -23,7 +23,7 @@ from .config import GPRConfig, TrainConfig, with_defaults_for
 log = logging.getLogger(__name__)
 
 # Raise this when the same settings would train other weights, so that no finished run is taken for the new one.
-ALGORITHM_VERSION = 5
+ALGORITHM_VERSION = 6
 
 
 @dataclass(frozen=True)

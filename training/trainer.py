@@ -23,7 +23,7 @@ from ..models.backbone.families import ImageFeatures
 from ..models.backbone.image_reader import ImageReader
 from ..models.backbone.lora import tuned_weights, vision_adapters, with_lora
 from ..models.backbone.model import Backbone
-from ..models.backbone.prefill import Context
+from ..models.backbone.prefill import Context, PromptReader
 from ..models.backbone.sharing import fork
 from ..models.checkpoint import DECODER_FILE, WEIGHTS_FILE, GPRShape
 from ..models.devices import is_out_of_memory
@@ -244,6 +244,9 @@ class Trainer:
         While the vision encoder learns, a context that is not prefilled holds its images' trunks.
         """
         reader = self._trunk_reader if self.trains_vision and not prefill else self.reader
+        return self._read(reader, questions, prefill)
+
+    def _read(self, reader: PromptReader, questions: Iterable[Question], prefill: bool) -> dict[Question, Context]:
         distinct = list(dict.fromkeys(questions))
         messages = [student_message(self.ask.prompt, question) for question in distinct]
         usable = {}
@@ -287,15 +290,20 @@ class Trainer:
         """How many rows any process could not ask, by reason."""
         return Counter(ChainMap(*self.processes.gather(self._skipped)).values())
 
-    def contexts(self, responses: Sequence[Response], seen_by: Backbone | None = None) -> list[Context]:
-        """For scoring. While the base is being trained, the scorer runs over the prompts itself.
-
-        While the vision encoder learns, a frozen copy must see the images with its own: give it as `seen_by`.
-        """
+    def contexts(self, responses: Sequence[Response]) -> list[Context]:
+        """For scoring. While the base is being trained, the scorer runs over the prompts itself."""
         read = self.read((each.question for each in responses), prefill=not self.trains_base)
         if self.trains_vision:
             recompute = self.training_scorer(responses).recompute and torch.is_grad_enabled()
-            read = dict(zip(read, self._encoded(read.values(), seen_by or self.acting, recompute), strict=True))
+            read = dict(zip(read, self._encoded(read.values(), self.acting, recompute), strict=True))
+        return [read[each.question] for each in responses]
+
+    def contexts_seen_by(self, frozen: Backbone, responses: Sequence[Response]) -> list[Context]:
+        """For a frozen copy, which must read the prompts, and see the images, with its own adapters."""
+        reader = self._trunk_reader if self._vision_weights else self.reader
+        read = self._read(reader, (each.question for each in responses), prefill=False)
+        if self._vision_weights:
+            read = dict(zip(read, self._encoded(read.values(), frozen, recompute=False), strict=True))
         return [read[each.question] for each in responses]
 
     @staticmethod

@@ -27,6 +27,9 @@ from .trainer import Loss, Metrics, Trainer, adamw, route_counts, route_shares
 # Of a held token, against a target's. Bare answers all open with one token and working with many, so at equal weights
 # greedy decoding drops the working on questions that should keep it.
 HELD_WEIGHT = 2.0
+# Where responses are held, the first token settles whether a question is worked at all. As one token among dozens, it
+# is not learned.
+OPENING_WEIGHT = 5.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ def score_targets(
     if before is not None and (holding := [n for n, each in enumerate(batch) if each.held]):
         with torch.no_grad():
             rows = [batch[n] for n in holding]
-            seen = trainer.contexts(rows, before.backbone) if trainer.trains_vision else [contexts[n] for n in holding]
+            is_same = before.backbone is trainer.acting
+            seen = [contexts[n] for n in holding] if is_same else trainer.contexts_seen_by(before.backbone, rows)
             states = before.states(seen, [each.tokens[: each.held] for each in rows])
         reference = Reference.at(_is_held(batch).to(states.device), states)
     if scorer.gpr is None or not slow_paths:
@@ -73,6 +77,12 @@ def score_targets(
 
 def _is_held(batch: Sequence[Target]) -> Tensor:
     return torch.cat([torch.arange(len(each.tokens)) < each.held for each in batch])
+
+
+def token_weights(batch: Sequence[Target]) -> Tensor:
+    """[tokens] for a curriculum that holds responses."""
+    is_opening = torch.cat([torch.arange(len(each.tokens)) == 0 for each in batch])
+    return torch.where(_is_held(batch), HELD_WEIGHT, 1) * torch.where(is_opening, OPENING_WEIGHT, 1)
 
 
 def route_budgets(examples: Sequence[Example], config: TrainConfig) -> list[list[float]]:
@@ -102,7 +112,10 @@ def warm_start_phases(trainer: Trainer) -> list["WarmStart"]:
     look_ups = dict.fromkeys(look_up for example in trainer.examples for look_up in example.look_ups)
     rows = [lesson for example in (*trainer.examples, *look_ups) if (lesson := _lesson(trainer, example))]
     parts = [False] * bool(trainer.base_weights) + [True] * (trainer.gpr is not None)
-    return [WarmStart(trainer, rows, trains_gpr) for trains_gpr in parts]
+    # Both phases hold the model as the run began. Held to the adapters, the slow paths would add to their drift.
+    holds = any(row.held for row in rows)
+    before = None if not holds else trainer.frozen_copy() if trainer.base_weights else trainer.scorer
+    return [WarmStart(trainer, rows, trains_gpr, before) for trains_gpr in parts]
 
 
 def _lesson(trainer: Trainer, example: Example) -> Lesson | None:
@@ -120,7 +133,7 @@ def _lesson(trainer: Trainer, example: Example) -> Lesson | None:
 
 
 class WarmStart:
-    def __init__(self, trainer: Trainer, rows: Sequence[Lesson], trains_gpr: bool) -> None:
+    def __init__(self, trainer: Trainer, rows: Sequence[Lesson], trains_gpr: bool, before: Scorer | None) -> None:
         self._trainer, self._config, self.rows, self.trains_gpr = trainer, trainer.config.warm_start, rows, trains_gpr
         self.trains_base = self.trains_vision = not trains_gpr
         config, self._batch_size = self._config, self._config.batch_size or 1
@@ -131,9 +144,7 @@ class WarmStart:
         self.weights = trainer.weights(base=self.trains_base, gpr=trains_gpr)
         self.optimizer = adamw((self.weights.values(), self.learning_rate))
         examples, self._seed = [row.example for row in rows], derive_seed(trainer.config.seed, "warm start")
-        # The slow paths hold what the adapters have come to. The adapters hold what they were when the run began.
-        holds = any(row.held for row in rows)
-        self._before = None if not holds else trainer.scorer if trains_gpr else trainer.frozen_copy()
+        self._before = before
         self._budgets = route_budgets(examples, trainer.config)
         self._sampler = trainer.sampler(examples, self._batch_size, self._seed)
 
@@ -145,7 +156,7 @@ class WarmStart:
 
         def loss_of(batch: Sequence[Target]) -> tuple[Tensor, Metrics]:
             scores = score_targets(trainer, batch, slow_paths=self.trains_gpr, before=self._before)
-            weights = torch.where(_is_held(batch), HELD_WEIGHT, 1).to(scores.log_probs.device)
+            weights = token_weights(batch).to(scores.log_probs.device) if self._before else 1
             loss = -(weights * scores.log_probs).sum() / whole["tokens"]
             if not self.trains_gpr:
                 return loss, {"loss": loss.item()}
