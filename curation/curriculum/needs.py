@@ -22,7 +22,7 @@ _LEAST_EVIDENCE = 10
 # The accuracy that working of average length must gain to be kept. The first price is taken at which bare answers lose
 # next to nothing in all. They are measured before training, which improves them.
 _PRICES_OF_WORKING, _TOLERATED_LOSS = (0.1, 0.05), 0.02
-_RIDGE_PENALTY, _FOLDS = 10, 10
+_QUESTIONS_AT_ONCE = 2000
 # Words, and single Chinese or Japanese characters. Numbers say nothing of what is asked.
 _WORD = r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+"
 
@@ -105,11 +105,23 @@ def _right_alone(question: Question, reply: Reply | None) -> float:
 def _among_like(
     known: Sequence[Question], outcomes: NDArray[np.float64], asked: Sequence[Question]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The outcomes to expect from their wording: of each known question, cross-validated, and of the asked ones."""
-    if len(known) < _EVIDENCE_FOR_WORDING:
-        return np.tile(outcomes.mean(0), (len(known), 1)), np.tile(outcomes.mean(0), (len(asked), 1))
-    from sklearn.linear_model import Ridge
-    from sklearn.model_selection import cross_val_predict
+    """The outcomes to expect: of each known question from the others, and of the asked ones.
 
-    (words, asked_words), model = _wordings(known, asked), Ridge(_RIDGE_PENALTY, tol=1e-8)
-    return cross_val_predict(model, words, outcomes, cv=_FOLDS), model.fit(words, outcomes).predict(asked_words)
+    Each is a mean over the known questions, weighted by the square of the cosine between the wordings. A regression on
+    the words would also fit the luck of single rows, and give like questions unlike targets.
+    """
+    mean = outcomes.mean(0)
+    if len(known) < _EVIDENCE_FOR_WORDING:
+        return np.tile(mean, (len(known), 1)), np.tile(mean, (len(asked), 1))
+    from sklearn.feature_extraction.text import TfidfTransformer
+
+    words, asked_words = _wordings(known, asked)
+    words = (rarity := TfidfTransformer()).fit_transform(words)
+
+    def expected(cosines: Any) -> NDArray[np.float64]:
+        weights = cosines.power(2)  # The mean of all counts as one more question, for those that resemble none.
+        return np.asarray((weights @ outcomes + mean) / (weights.sum(1) + 1))
+
+    (others := words @ words.T).setdiag(0)
+    parts = (asked_words[start : start + _QUESTIONS_AT_ONCE] for start in range(0, len(asked), _QUESTIONS_AT_ONCE))
+    return expected(others), np.concatenate([expected(rarity.transform(part) @ words.T) for part in parts])

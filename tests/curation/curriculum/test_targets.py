@@ -189,6 +189,19 @@ def test_working_is_kept_where_it_pays_for_its_length(solved, cut_off, helps):
     assert working_helps(mined, replying("9"), questions) == helps
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_luck_of_single_rows_does_not_part_like_questions(seed):
+    draw, goods = random.Random(seed), ["figs", "nails", "wool", "tea", "rice", "soap", "ink"]
+    solved = {"How much did the shop in {} earn from {} and {}?": 0.3, "Is {} likelier to sell {} or {}?": 0}
+    mined = [
+        Mined(Question(form.format(draw.choice(TOWNS), *draw.sample(goods, 2)), ("5",)), WORKED, number < 60 * share)
+        for form, share in solved.items()
+        for number in range(60)
+    ]
+    questions = [each.question for each in mined] * 20  # More than are compared at once.
+    assert working_helps(mined, replying("9"), questions) == ([True] * 60 + [False] * 60) * 20
+
+
 @pytest.mark.parametrize(
     ("kind", "greedy", "ending", "luck", "shortened"),
     [
