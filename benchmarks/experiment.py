@@ -28,13 +28,13 @@ from gpro_data.training.run import TrainResult
 
 # The seeds of the generated charts, and how many there are of each. Every chart has five questions.
 CHARTS = {"train": (1, 120), "dev": (2, 60), "test": (7, 100)}
-# The rows between these two were used to choose settings.
+# The rows between these two were used to choose settings for SmolVLM-256M.
 TABMWP_TRAIN, TABMWP_TEST = slice(400), slice(700, 1000)
 # These keep their last weights unchecked, as another tool would.
 PLAIN_LORA = {"tune": "plain-lora", "ppo": {"validations": 0}}
 WARM_START = {"ppo": {"steps": 0, "validations": 0}}
-# To fit 2 cores, SmolVLM2-500M gets these rows, the same two epochs in every variant, and no PPO.
-PAPER_TRAIN, PAPER_TRAINING = slice(400), {"warm_start": {"epochs": 2}, "ppo": {"steps": 0}}
+# To fit 2 cores, SmolVLM2-500M gets few rows. All variants but the default from plain rows get this short training.
+PAPER_TRAIN, SHORT_TRAINING = slice(400), {"warm_start": {"epochs": 2}, "ppo": {"steps": 0}}
 
 
 @dataclass
@@ -64,11 +64,11 @@ class Experiment:
             return config.changed(warm_start={"epochs": 1}, ppo={"epochs": 0.1, "batch_size": 2})
         return config
 
-    def trained(self, workspace, seed, targets="auto", shares=None, **changes):
+    def trained(self, workspace, seed, targets="auto", **changes):
         shared = {"workspace": workspace, "loader": self.loader}
-        out = workspace / "curricula" / (f"{targets}-oversampled" if shares else targets)
+        out = workspace / "curricula" / targets
         if not out.exists():
-            gpro_data.build_curriculum(targets=targets, shares=shares, out=out, **shared)
+            gpro_data.build_curriculum(targets=targets, out=out, **shared)
         return gpro_data.train(curriculum=out, config=self.config(seed).changed(**changes), **shared).checkpoint
 
     def scores(self, model, workspace, test, **options):
@@ -154,7 +154,7 @@ class Experiment:
         folder = self.options.real_data / "chartqa"
         return self.real("chartqa", read_rows(folder / "train.jsonl"), read_rows(folder / "test.jsonl"))
 
-    def thinking(self, workspace, shape, variants):
+    def thinking(self, workspace, shape, variants, **changes):
         """`improve` on a model that thinks step by step, and `variants` of its training on the same rows."""
         model, few = self.options.tiny or "smolvlm2-500m", slice(12 if self.options.tiny else None)
         train, test = (
@@ -163,17 +163,17 @@ class Experiment:
         data = write_rows(workspace.parent / "train.jsonl", map(shape, train[PAPER_TRAIN]))
         test = write_rows(self.workspace("paper, plain rows").parent / "test.jsonl", map(plain, test))
         asked = {"prompt": "think", "max_new_tokens": 128 if self.options.tiny else 256}
-        config = self.config(seed := self.options.seeds[0]).changed(**PAPER_TRAINING)
+        config = self.config(seed := self.options.seeds[0]).changed(**changes)
         default = gpro_data.improve(model, data, test=test, config=config, workspace=workspace, **asked).checkpoint
-        others = {name: self.trained(workspace, seed, **PAPER_TRAINING | each) for name, each in variants.items()}
+        others = {name: self.trained(workspace, seed, **SHORT_TRAINING | each) for name, each in variants.items()}
         return {
             "Base": [self.scores(model, workspace, test, **asked)],
             "Base, told to be brief": [self.scores(model, workspace, test, **asked | {"prompt": "brief"})],
         } | {name: [self.scores(each, workspace, test)] for name, each in {**others, "Default": default}.items()}
 
     def paper(self):
-        lora = {"LoRA on the bare answers": {"targets": "answers", **PLAIN_LORA}}
-        return self.thinking(self.workspace("paper, plain rows"), plain, lora)
+        variants = {"LoRA on the bare answers": {"targets": "answers", **PLAIN_LORA}, "Default, without PPO": {}}
+        return self.thinking(self.workspace("paper, plain rows"), plain, variants, ppo={"patience": 1})
 
     def solutions(self):
         """The same rows with their tables and solutions. It starts from the answers that `paper` has stored."""
@@ -182,12 +182,8 @@ class Experiment:
             training = shutil.ignore_patterns("curricula", "training", "checkpoints", "plans")
             with atomic_write(workspace) as draft:
                 shutil.copytree(self.workspace("paper, plain rows"), draft, symlinks=True, ignore=training)
-        variants = {
-            "LoRA on the solutions": {"targets": "whole", **PLAIN_LORA},
-            # The default takes a pool this small whole, so it is the paper's choice of rows that needs a run.
-            "Oversampled as in the paper": {"shares": (40, 40, 20)},
-        }
-        return self.thinking(workspace, with_solution, variants)
+        lora = {"LoRA on the solutions": {"targets": "whole", **PLAIN_LORA}}
+        return self.thinking(workspace, with_solution, lora, **SHORT_TRAINING)
 
 
 def training_hours(model):
@@ -233,7 +229,7 @@ def print_table(part, variants):
         name: pd.concat(seeds).groupby("position").agg({"group_id": "first", "score": "mean", "tokens": "mean"})
         for name, seeds in variants.items()
     }
-    controls = [next(iter(means)), *(name for name in means if name.startswith("LoRA"))]
+    controls = [next(iter(means)), *(name for name in means if name.startswith("LoRA") or "without PPO" in name)]
     print(f"\n{part}, {unseen.sum()} questions\n")
     compared = "".join(f" Points minus {name} | Length against {name} |" for name in controls)
     print(f"| Variant | Accuracy | By seed | Tokens | Seconds an answer | Hours of training |{compared}")
