@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..attribution.agreement import wilson_interval
 from ..core.errors import RowError
 from ..core.records import Cause, Question, diagnosed
-from ..data.images.pixels import decode_image
+from ..data.images.pixels import decode_image, shrunk
 from ..store.database import Store
 from ..store.runs import ON_VLLM
 from ..store.sources import QuestionMaker
@@ -169,9 +169,7 @@ def _thumbnails(question: Question) -> list[str]:
     urls = []
     for picture in question.pictures[:_IMAGES_SHOWN]:
         with suppress(RowError):  # The data may be on another machine; the rest of the report still stands.
-            image = decode_image(picture.read())
-            image.thumbnail(_THUMBNAIL)
-            image.info.clear()
+            image = shrunk(decode_image(picture.read()), _THUMBNAIL)
             image.save(encoded := io.BytesIO(), "WEBP", quality=82)
             urls.append(f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}")
     return urls

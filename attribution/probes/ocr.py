@@ -14,6 +14,7 @@ from PIL import Image
 from scipy import ndimage
 
 from ...core.errors import GproError, first_line
+from ...data.images.pixels import shrunk
 from .tables import UNREADABLE
 
 Box = tuple[slice, slice]
@@ -30,8 +31,7 @@ _LEAST_CONFIDENCE = 60
 
 def read_table(image: Image.Image) -> str:
     """A line for each row, with " | " between the cells. Empty if the image is no table."""
-    grey = image.convert("L")
-    grey.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    grey = shrunk(image.convert("L"), (_LONGEST_SIDE, _LONGEST_SIDE))
     levels = np.asarray(grey, np.float32)
     areas = ndimage.label(ndimage.morphological_gradient(levels, 3) < _FLAT)[0]
     is_ground = (areas > 0) & (np.bincount(areas.ravel())[areas] > _LEAST_GROUND)

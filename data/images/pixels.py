@@ -76,6 +76,8 @@ def _upright_in_rgb(image: Image.Image) -> Image.Image:
         image = _by_strips(image, _in_rgb)
     if lost_low_bits and _range_of(image)[1] < _DIM:
         image = ImageOps.autocontrast(image, preserve_tone=True)
+    if image.format == "WEBP":  # Pillow 13 reads such a file's info again at each use.
+        image = image.copy()
     image.info.clear()  # Or a model's processor would act on the EXIF again.
     return image
 
@@ -156,6 +158,12 @@ def pixel_digest(image: Image.Image) -> str:
     for _, strip in _strips(image):
         digest.update(strip.tobytes())
     return digest.hexdigest()[:24]
+
+
+def shrunk(image: Image.Image, box: tuple[int, int]) -> Image.Image:
+    """To fit the box. Since Pillow 13, `thumbnail` can leave a thin image with no pixels."""
+    scale = min(1, box[0] / image.width, box[1] / image.height)
+    return image.resize((max(1, round(scale * image.width)), max(1, round(scale * image.height))), reducing_gap=2)
 
 
 def fitted_size(width: int, height: int, fit: ImageFit) -> tuple[int, int]:

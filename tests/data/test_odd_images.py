@@ -9,7 +9,14 @@ from PIL import Image
 from gpro_data.core.errors import RowError
 from gpro_data.core.records import Picture
 from gpro_data.core.settings import ImageFit
-from gpro_data.data.images.pixels import decode_image, image_to_send, image_to_share, pixel_digest, prepared_size
+from gpro_data.data.images.pixels import (
+    decode_image,
+    image_to_send,
+    image_to_share,
+    pixel_digest,
+    prepared_size,
+    shrunk,
+)
 from support.datasets import encoded, noise_image, picture
 
 QWEN = ImageFit(max_pixels=1280 * 28 * 28, multiple=28)
@@ -74,3 +81,10 @@ def test_a_sliver_is_padded_within_the_budget(size):
     sent = Image.open(io.BytesIO(image_to_send(sliver, QWEN)[1]))
     assert max(sent.size) <= 200 * min(sent.size) and sent.width * sent.height <= QWEN.max_pixels
     assert sent.size == prepared_size(sliver, QWEN) and sent.getextrema() == ((0, 255),) * 3
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [((3000, 1), (100, 1)), ((1, 3000), (1, 50)), ((400, 100), (100, 25)), ((9, 7), (9, 7))]
+)
+def test_a_shrunk_image_fits_its_box_and_keeps_some_pixels(size, expected):
+    assert shrunk(Image.new("RGB", size), (100, 50)).size == expected
