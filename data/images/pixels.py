@@ -163,7 +163,11 @@ def pixel_digest(image: Image.Image) -> str:
 def shrunk(image: Image.Image, box: tuple[int, int]) -> Image.Image:
     """To fit the box. Since Pillow 13, `thumbnail` can leave a thin image with no pixels."""
     scale = min(1, box[0] / image.width, box[1] / image.height)
-    return image.resize((max(1, round(scale * image.width)), max(1, round(scale * image.height))), reducing_gap=2)
+    return image.resize(_scaled_size(image, scale), reducing_gap=2)
+
+
+def _scaled_size(image: Image.Image, scale: float) -> tuple[int, int]:
+    return max(1, round(image.width * scale)), max(1, round(image.height * scale))
 
 
 def fitted_size(width: int, height: int, fit: ImageFit) -> tuple[int, int]:
@@ -248,6 +252,5 @@ def _fitted(image: Image.Image, fit: ImageFit) -> Image.Image:
     size, padded = fitted_size(*image.size, fit), _padded_size(*image.size, fit)
     if padded == size:
         return image.resize(size, resample)
-    scale = max(padded) / max(image.size)
-    inner = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    inner = _scaled_size(image, max(padded) / max(image.size))
     return ImageOps.pad(image.resize(inner, resample), padded, resample, color="white")
